@@ -1,0 +1,1 @@
+"""Back ends: print the loop program, compile it and load it."""

@@ -1,0 +1,115 @@
+"""The fixed pieces of LLVM IR around a printed kernel."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+
+ELEMENT: Final = {BOOL: "i1", INT32: "i32", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
+STORED: Final = ELEMENT | {BOOL: "i8"}
+MANGLED: Final = {INT32: "i32", INT64: "i64", FLOAT32: "f32", FLOAT64: "f64"}
+
+
+def task_function(name: str, lines: Sequence[str]) -> str:
+    """`name(arguments, next, tasks, quota)` takes up to `quota` task numbers from the shared counter `next`."""
+    body = "\n".join(line if line.endswith(":") else f"  {line}" for line in lines)
+    return f"""
+define internal fastcc void @{name}.task(ptr noalias readonly %arguments, i64 %task) #0 {{
+entry:
+{body}
+  ret void
+}}
+
+define void @{name}(ptr %arguments, ptr %next, i64 %tasks, i64 %quota) #0 {{
+entry:
+  br label %take
+take:
+  %left = phi i64 [%quota, %entry], [%fewer, %run]
+  %task = atomicrmw add ptr %next, i64 1 monotonic
+  %exists = icmp slt i64 %task, %tasks
+  br i1 %exists, label %run, label %done
+run:
+  call fastcc void @{name}.task(ptr %arguments, i64 %task)
+  %fewer = sub i64 %left, 1
+  %more = icmp sgt i64 %fewer, 0
+  br i1 %more, label %take, label %done
+done:
+  ret void
+}}"""
+
+
+def gather(dtype: str, lanes: int) -> tuple[str, str]:
+    """The name and text of a function that loads from one address per lane.
+
+    Gathers and scatters are functions because they are seldom in the inner loop and are slow to compile inline.
+    """
+    stored, result = f"<{lanes} x {STORED[dtype]}>", f"<{lanes} x {ELEMENT[dtype]}>"
+    lines, vector = [], "poison"
+    for lane in range(lanes):
+        lines += [
+            f"%address{lane} = extractelement <{lanes} x ptr> %addresses, i32 {lane}",
+            f"%value{lane} = load {STORED[dtype]}, ptr %address{lane}",
+            f"%vector{lane} = insertelement {stored} {vector}, {STORED[dtype]} %value{lane}, i32 {lane}",
+        ]
+        vector = f"%vector{lane}"
+    if dtype == BOOL:
+        lines.append(f"%truth = icmp ne {stored} {vector}, zeroinitializer")
+        vector = "%truth"
+    body = "\n  ".join(lines)
+    return f"gather.{dtype}", (
+        f"define internal fastcc {result} @gather.{dtype}(<{lanes} x ptr> %addresses) #0 {{\n"
+        f"  {body}\n  ret {result} {vector}\n}}"
+    )
+
+
+def scatter(dtype: str, lanes: int) -> tuple[str, str]:
+    """The name and text of a function that stores to one address per lane, where a mask holds."""
+    values, stored = f"<{lanes} x {ELEMENT[dtype]}>", f"<{lanes} x {STORED[dtype]}>"
+    pointers, mask = f"<{lanes} x ptr>", f"<{lanes} x i1>"
+    intrinsic = f"llvm.masked.scatter.v{lanes}{MANGLED.get(dtype, 'i8')}.v{lanes}p0"
+    return f"scatter.{dtype}", (
+        f"declare void @{intrinsic}({stored}, {pointers}, i32, {mask})\n"
+        f"define internal fastcc void @scatter.{dtype}({values} %values, {pointers} %addresses, {mask} %mask) #0 {{\n"
+        f"  %stored = {'zext' if dtype == BOOL else 'bitcast'} {values} %values to {stored}\n"
+        f"  call void @{intrinsic}({stored} %stored, {pointers} %addresses, i32 1, {mask} %mask)\n"
+        "  ret void\n}"
+    )
+
+
+def library_call(function: str, lanes: int) -> tuple[str, str]:
+    """The name and text of a function that calls the C library's `function` on each lane of a float64 vector.
+
+    The call goes through a pointer, as the loader reserves no room for the table that a direct call would need.
+    """
+    name, kind = f"each.{function}", f"<{lanes} x double>"
+    return (
+        name,
+        f"""
+declare double @{function}(double)
+@{function}.address = internal global ptr @{function}
+define internal fastcc {kind} @{name}({kind} %x) #0 {{
+entry:
+  %function = load volatile ptr, ptr @{function}.address
+  br label %turn
+turn:
+  %lane = phi i32 [0, %entry], [%next, %turn]
+  %before = phi {kind} [%x, %entry], [%after, %turn]
+  %argument = extractelement {kind} %before, i32 %lane
+  %value = call double %function(double %argument)
+  %after = insertelement {kind} %before, double %value, i32 %lane
+  %next = add i32 %lane, 1
+  %again = icmp ult i32 %next, {lanes}
+  br i1 %again, label %turn, label %done
+done:
+  ret {kind} %after
+}}""",
+    )
+
+
+def footer(vector_bits: int) -> str:
+    """Without these widths LLVM splits 512-bit vectors in two. `!0` marks a branch as seldom taken."""
+    return (
+        f'attributes #0 = {{ noinline nounwind "prefer-vector-width"="{vector_bits}" '
+        f'"min-legal-vector-width"="{vector_bits}" }}\n'
+        '!0 = !{!"branch_weights", i32 1, i32 100}\n'
+    )

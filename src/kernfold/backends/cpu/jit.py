@@ -1,0 +1,65 @@
+"""Compile LLVM IR to object code, and load object code into this process."""
+
+import ctypes
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, Final
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from kernfold.backends.cpu.target import CpuTarget
+
+VERSION: Final = f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
+SETTINGS: Final = {"opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
+
+# ctypes releases the interpreter lock during the call.
+_ENTRY: Final = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _machine(target: CpuTarget) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.processor, features=target.features, **SETTINGS
+    )
+
+
+def _optimised(source: str, machine: Any) -> Any:
+    """The code is explicit already: its variables only need to be moved into registers."""
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0)))
+    return module
+
+
+def compile_object(source: str, target: CpuTarget) -> bytes:
+    machine = _machine(target)
+    return bytes(machine.emit_object(_optimised(source, machine)))
+
+
+def assembly(source: str, target: CpuTarget) -> str:
+    machine = _machine(target)
+    return str(machine.emit_assembly(_optimised(source, machine)))
+
+
+def load(code: bytes, names: Iterable[str], target: CpuTarget) -> list[Any]:
+    """The named functions. Their machine code stays in memory for as long as one of them lives."""
+    empty = llvm.parse_assembly(f'target triple = "{target.triple}"', llvm.create_context())
+    # llvmlite's memory manager keeps code and constants close, as the small code model needs.
+    engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    entries: list[Any] = [_ENTRY(engine.get_function_address(name)) for name in names]
+    for entry in entries:
+        entry.engine = engine
+    return entries

@@ -1,0 +1,246 @@
+"""Print a loop program as LLVM IR: a varying value is a vector, a uniform one a scalar."""
+
+import struct
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from kernfold.backends.cpu import helpers
+from kernfold.backends.cpu.helpers import ELEMENT, MANGLED, STORED
+from kernfold.backends.cpu.target import CpuTarget
+from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, ITEMSIZE
+from kernfold.schedule.ir import Do, Kernel, Loop, Ref, Statement, When, statements
+
+_FLOAT_BINARY: Final = {
+    "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv",
+    "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une",
+}  # fmt: skip
+_INTEGER_BINARY: Final = {
+    "add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "and": "and", "or": "or", "xor": "xor",
+    "shift_left": "shl", "shift_right": "ashr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne",
+}  # fmt: skip
+# fmuladd is a fused multiply-add wherever the processor has one.
+_FLOAT_INTRINSICS: Final = {"fma": "fmuladd", "abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
+# The arguments that stay scalar in a varying operation.
+_SCALAR_ARGUMENTS: Final = {"advance": (0, 1), "load_lanes": (0,), "store_lanes": (0,)}
+
+
+def _literal(ref: Ref) -> str:
+    if ref.dtype == BOOL:
+        return "true" if ref.constant else "false"
+    if ref.dtype not in FLOATS:
+        return str(ref.constant)
+    value = float(np.float32(ref.constant)) if ref.dtype == FLOAT32 else ref.constant
+    return "0x" + struct.pack(">d", value).hex()
+
+
+def _is_varying(do: Do) -> bool:
+    return do.result.varying if do.result else do.op == "store_lanes" or any(arg.varying for arg in do.args)
+
+
+def _spread_values(body: list[Statement]) -> set[Ref]:
+    """The uniform values that vector operations read."""
+    return {
+        arg
+        for do in statements(body)
+        if isinstance(do, Do) and _is_varying(do)
+        for position, arg in enumerate(do.args)
+        if arg.name and not arg.varying and position not in _SCALAR_ARGUMENTS.get(do.op, ())
+    }
+
+
+class _Function:
+    def __init__(self, kernel: Kernel, declarations: dict[str, str]) -> None:
+        self._lanes, self._declarations = kernel.lanes, declarations
+        self._spread = _spread_values(kernel.body)
+        self._cells: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+        self._block(kernel.body)
+        self.text = helpers.task_function(kernel.name, self._cells + self._lines)
+
+    def _type(self, dtype: str, varying: bool) -> str:
+        element = ELEMENT.get(dtype, "ptr")
+        return f"<{self._lanes} x {element}>" if varying else element
+
+    def _name(self, ref: Ref, varying: bool) -> str:
+        if not ref.name:
+            return f"splat ({ELEMENT[ref.dtype]} {_literal(ref)})" if varying else _literal(ref)
+        return f"%{ref.name}.all" if varying and not ref.varying else f"%{ref.name}"
+
+    def _typed(self, ref: Ref, varying: bool) -> str:
+        return f"{self._type(ref.dtype, varying)} {self._name(ref, varying)}"
+
+    def _temporary(self, expression: str) -> str:
+        self._count += 1
+        self._lines.append(f"%t{self._count} = {expression}")
+        return f"%t{self._count}"
+
+    def _call(self, result: str, name: str, args: Sequence[tuple[str, str]]) -> str:
+        """A call of an intrinsic; each argument is its type and its value."""
+        self._declarations[name] = f"declare {result} @{name}({', '.join(kind for kind, _ in args)})"
+        return f"call {result} @{name}({', '.join(f'{kind} {value}' for kind, value in args)})"
+
+    def _define(self, ref: Ref, expression: str) -> None:
+        self._lines.append(f"%{ref.name} = {expression}")
+        # Spread once, where it is defined, rather than in the loops that read it.
+        if ref in self._spread:
+            vector = self._type(ref.dtype, True)
+            first = self._temporary(f"insertelement {vector} poison, {self._typed(ref, False)}, i32 0")
+            self._lines.append(
+                f"%{ref.name}.all = shufflevector {vector} {first}, {vector} poison, "
+                f"<{self._lanes} x i32> zeroinitializer"
+            )
+
+    def _block(self, body: list[Statement]) -> None:
+        for statement in body:
+            if isinstance(statement, Loop):
+                self._loop(statement)
+            elif isinstance(statement, When):
+                self._when(statement)
+            elif statement.result is None:
+                self._lines.append(self._effect(statement))
+            elif statement.op == "cell":
+                self._cells.append(f"%{statement.result.name} = alloca {self._type(statement.result.dtype, True)}")
+            else:
+                self._define(statement.result, self._expression(statement, statement.result))
+
+    def _loop(self, loop: Loop) -> None:
+        name, kind = loop.index.name, ELEMENT[loop.index.dtype]
+        start, stop = self._name(loop.start, False), self._name(loop.stop, False)
+        any_turn = self._temporary(f"icmp slt {kind} {start}, {stop}")
+        self._lines += [
+            f"br i1 {any_turn}, label %{name}.enter, label %{name}.done",
+            f"{name}.enter:",
+            f"br label %{name}.turn",
+            f"{name}.turn:",
+        ]
+        self._define(loop.index, f"phi {kind} [{start}, %{name}.enter], [%{name}.next, %{name}.step]")
+        self._block(loop.body)
+        self._lines += [
+            f"br label %{name}.step",
+            f"{name}.step:",
+            f"%{name}.next = add nuw nsw {kind} %{name}, {loop.step}",
+            f"%{name}.again = icmp slt {kind} %{name}.next, {stop}",
+            f"br i1 %{name}.again, label %{name}.turn, label %{name}.done",
+            f"{name}.done:",
+        ]
+
+    def _when(self, when: When) -> None:
+        condition = self._name(when.condition, False)
+        if when.condition.varying:
+            bits = self._temporary(f"bitcast {self._typed(when.condition, True)} to i{self._lanes}")
+            condition = self._temporary(f"icmp ne i{self._lanes} {bits}, 0")
+        self._count += 1
+        label = f"when{self._count}"
+        self._lines += [f"br i1 {condition}, label %{label}, label %{label}.done, !prof !0", f"{label}:"]
+        self._block(when.body)
+        self._lines += [f"br label %{label}.done", f"{label}.done:"]
+
+    def _address(self, do: Do) -> str:
+        pointer = do.args[0]
+        if not do.attr:
+            return self._name(pointer, False)
+        stored = STORED[pointer.dtype[1:]]
+        return self._temporary(f"getelementptr {stored}, {self._typed(pointer, pointer.varying)}, i64 {do.attr}")
+
+    def _effect(self, do: Do) -> str:
+        target, value = do.args[:2]
+        if do.op == "set":
+            return f"store {self._typed(value, True)}, ptr %{target.name}"
+        if do.op == "store_lanes":
+            return f"store {self._typed(value, True)}, ptr {self._address(do)}, align {ITEMSIZE[value.dtype]}"
+        assert do.op == "store" and target.varying, do
+        name, self._declarations[f"scatter.{value.dtype}"] = helpers.scatter(value.dtype, self._lanes)
+        pointers = f"{self._type(target.dtype, True)} {self._address(do)}"
+        return f"call fastcc void @{name}({self._typed(value, True)}, {pointers}, {self._typed(do.args[2], True)})"
+
+    def _load(self, do: Do, result: Ref) -> str:
+        kind, address = self._type(result.dtype, result.varying), self._address(do)
+        if do.args[0].varying:
+            name, self._declarations[f"gather.{result.dtype}"] = helpers.gather(result.dtype, self._lanes)
+            return f"call fastcc {kind} @{name}(<{self._lanes} x ptr> {address})"
+        if result.dtype == BOOL:
+            return f"icmp ne i8 {self._temporary(f'load i8, ptr {address}')}, 0"
+        return f"load {kind}, ptr {address}, align {ITEMSIZE[result.dtype]}"
+
+    def _cast(self, source: Ref, result: Ref) -> str:
+        value, kind = self._typed(source, result.varying), self._type(result.dtype, result.varying)
+        from_float, to_float = source.dtype in FLOATS, result.dtype in FLOATS
+        wider = ITEMSIZE[result.dtype] > ITEMSIZE[source.dtype]
+        if result.dtype == BOOL:
+            return f"{'fcmp une' if from_float else 'icmp ne'} {value}, zeroinitializer"
+        if source.dtype == BOOL:
+            return f"{'uitofp' if to_float else 'zext'} {value} to {kind}"
+        if from_float and not to_float:
+            # NaN and values out of range give some integer, as in C, but not LLVM's poison.
+            return f"freeze {kind} {self._temporary(f'fptosi {value} to {kind}')}"
+        if from_float:
+            return f"{'fpext' if wider else 'fptrunc'} {value} to {kind}"
+        return f"{'sitofp' if to_float else 'sext' if wider else 'trunc'} {value} to {kind}"
+
+    def _avx512(self, do: Do, result: Ref) -> str:
+        kind, mask = self._type(result.dtype, True), f"i{self._lanes}"
+        suffix = "ps.512" if result.dtype == FLOAT32 else "pd.512"
+        first, zero, rounding = (kind, self._name(do.args[0], True)), (kind, "zeroinitializer"), ("i32", "4")
+        if do.op == "fraction":
+            round_down_quietly = ("i32", "9")
+            args = [first, round_down_quietly, zero, (mask, "-1"), rounding]
+            return self._call(kind, f"llvm.x86.avx512.mask.reduce.{suffix}", args)
+        bits = self._temporary(f"bitcast {self._typed(do.args[2], True)} to {mask}")
+        args = [first, (kind, self._name(do.args[1], True)), zero, (mask, bits), rounding]
+        return self._call(kind, f"llvm.x86.avx512.mask.scalef.{suffix}", args)
+
+    def _expression(self, do: Do, result: Ref) -> str:
+        op, varying = do.op, result.varying
+        kind = self._type(result.dtype, varying)
+        if op == "argument":
+            return f"load {kind}, ptr {self._temporary(f'getelementptr i64, ptr %arguments, i64 {do.attr}')}"
+        if op == "task":
+            return "add i64 %task, 0"
+        if op == "lane":
+            return f"add {kind} <{', '.join(f'i32 {do.attr + lane}' for lane in range(self._lanes))}>, zeroinitializer"
+        first = do.args[0]
+        if op == "get":
+            return f"load {kind}, ptr %{first.name}"
+        if op in ("load", "load_lanes"):
+            return self._load(do, result)
+        if op == "advance":
+            return f"getelementptr {STORED[first.dtype[1:]]}, {', '.join(self._typed(a, a.varying) for a in do.args)}"
+        if op == "cast":
+            return self._cast(first, result)
+        if op in ("fraction", "scale_or_zero"):
+            return self._avx512(do, result)
+        if op == "library_call":
+            name, self._declarations[do.attr] = helpers.library_call(do.attr, self._lanes)
+            return f"call fastcc {kind} @{name}({self._typed(first, varying)})"
+        return self._arithmetic(do, result)
+
+    def _arithmetic(self, do: Do, result: Ref) -> str:
+        op, varying, first = do.op, result.varying, do.args[0]
+        kind, operand = self._type(result.dtype, varying), self._typed(first, varying)
+        is_float = first.dtype in FLOATS
+        binary = _FLOAT_BINARY if is_float else _INTEGER_BINARY
+        if op in binary:
+            return f"{binary[op]} {operand}, {self._name(do.args[1], varying)}"
+        if op == "where":
+            return f"select {', '.join(self._typed(arg, varying) for arg in do.args)}"
+        if op == "bitcast":
+            return f"bitcast {operand} to {kind}"
+        if op == "not":
+            return f"xor {operand}, {self._name(Ref('', BOOL, constant=True), varying)}"
+        if op == "neg":
+            return f"fneg {operand}" if is_float else f"sub {kind} zeroinitializer, {self._name(first, varying)}"
+        suffix = (f"v{self._lanes}" if varying else "") + MANGLED[result.dtype]
+        args = [(kind, self._name(arg, varying)) for arg in do.args]
+        if op == "abs" and not is_float:
+            return self._call(kind, f"llvm.abs.{suffix}", [*args, ("i1", "false")])
+        return self._call(kind, f"llvm.{_FLOAT_INTRINSICS[op]}.{suffix}", args)
+
+
+def print_module(kernels: Sequence[Kernel], target: CpuTarget) -> str:
+    declarations: dict[str, str] = {}
+    functions = [_Function(kernel, declarations).text for kernel in kernels]
+    footer = helpers.footer(8 * target.unit.vector_bytes)
+    return "\n".join([f'target triple = "{target.triple}"', *functions, *declarations.values(), footer])

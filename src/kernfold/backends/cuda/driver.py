@@ -1,0 +1,98 @@
+"""The CUDA driver: devices, modules, launches and memory, in each device's primary context, which torch shares."""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+from kernfold.backends.cuda.bindings import CudaUnavailableError, load
+
+
+def _checked(outcome: Sequence[Any], doing: str) -> Any:
+    status = outcome[0]
+    if status:
+        kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise kind(f"CUDA failed to {doing}: {status.name}")
+    return outcome[1] if len(outcome) > 1 else None
+
+
+@cache
+def _driver() -> Any:
+    driver = load("driver")
+    try:
+        (status,) = driver.cuInit(0)
+    except Exception as error:  # its type differs between versions of the bindings
+        raise CudaUnavailableError(
+            "No NVIDIA driver was found. It comes from NVIDIA or the operating system, not from pip."
+        ) from error
+    if status:
+        raise CudaUnavailableError(f"The NVIDIA driver found no GPU that it can use: {status.name}.")
+    return driver
+
+
+def driver_version() -> str:
+    number = _checked(_driver().cuDriverGetVersion(), "read the driver's version")
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def device_count() -> int:
+    return int(_checked(_driver().cuDeviceGetCount(), "count the GPUs"))
+
+
+class Device:
+    """One GPU. Its methods are called inside `with device:`, which makes it current and restores the previous one."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._driver = driver = _driver()
+        if ordinal >= device_count():
+            raise ValueError(f"There is no device cuda:{ordinal}: this process sees {device_count()} GPU(s).")
+        handle = _checked(driver.cuDeviceGet(ordinal), "open the GPU")
+
+        def attribute(name: str) -> int:
+            which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_checked(driver.cuDeviceGetAttribute(which, handle), "describe the GPU"))
+
+        self.name = _checked(driver.cuDeviceGetName(256, handle), "name the GPU").split(b"\0")[0].decode()
+        self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle), "open the GPU")
+
+    def __str__(self) -> str:
+        return f"{self.name}, sm_{self.architecture}"
+
+    def __enter__(self) -> None:
+        _checked(self._driver.cuCtxPushCurrent(self._context), "select the GPU")
+
+    def __exit__(self, *exception: object) -> None:
+        self._driver.cuCtxPopCurrent()
+
+    def load(self, cubin: bytes, names: Iterable[str]) -> list[Any]:
+        """The named kernels. They stay loaded, since queued launches and captured graphs may refer to them."""
+        module = _checked(self._driver.cuModuleLoadData(cubin), "load a kernel")
+        return [_checked(self._driver.cuModuleGetFunction(module, name.encode()), "find a kernel") for name in names]
+
+    def launch(self, function: Any, blocks: int, threads: int, stream: int, parameter: bytes) -> None:
+        """Queue a kernel that has one parameter."""
+        pointer = ctypes.c_char_p(parameter)
+        outcome = self._driver.cuLaunchKernel(
+            function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointer), 0
+        )
+        _checked(outcome, "launch a kernel")
+
+    def allocate(self, size: int) -> int:
+        return int(_checked(self._driver.cuMemAlloc(max(size, 1)), f"allocate {size:,} bytes"))
+
+    def free(self, address: int) -> None:
+        self._driver.cuMemFree(address)
+
+    def upload(self, address: int, source: int | bytes, size: int, stream: int) -> None:
+        if size:
+            _checked(self._driver.cuMemcpyHtoDAsync(address, source, size, stream), "copy to the GPU")
+
+    def download(self, host_address: int, address: int, size: int) -> None:
+        """Waits for the work on the default stream."""
+        if size:
+            _checked(self._driver.cuMemcpyDtoH(host_address, address, size), "copy from the GPU")
+
+
+device = cache(Device)

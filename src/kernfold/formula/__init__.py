@@ -1,0 +1,1 @@
+"""Formulas: an immutable graph of shared nodes, the table of primitives, and passes over them."""

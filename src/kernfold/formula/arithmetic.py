@@ -1,0 +1,141 @@
+"""The pass that chooses the machine arithmetic of scalar formulas.
+
+Each node gets two forms. The *exact* one divides and takes roots as IEEE 754 does; comparisons, selections and
+dense output use it, so that they agree with dense code on ties. The *fast* one, for sums, adds at most a few
+roundings to a term, which the accuracy contract allows:
+
+- factors that are the same for all pairs are multiplied together once, a divisor as its reciprocal;
+- divisions and roots may be off by 2 units in the last place.
+
+Both fuse a product into the sum that follows it. A node's form depends on nothing but the nodes under it, so a
+gradient pass recomputes a value bit for bit.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from kernfold.formula import node as graph
+from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, INT32
+from kernfold.formula.node import COMPARISONS, PAIR, Node, apply
+
+LOG2_E: Final = math.log2(math.e)
+
+_ON_BOOLEANS: Final = {"add": "or", "mul": "and"}
+
+
+class Scaled(NamedTuple):
+    """`core * scale`, not multiplied yet. `scale` is the same for all pairs."""
+
+    core: Node
+    scale: Node | None = None
+
+    def value(self) -> Node:
+        if self.scale is None:
+            return self.core
+        return -self.core if _is_sign(self.scale) else self.core * self.scale
+
+
+def _is_sign(scale: Node) -> bool:
+    return scale.op == "const" and scale.attr == -1
+
+
+def _fused_add(op: str, left: Node, right: Node) -> Node:
+    # A product that varies along fewer axes than the sum is computed outside the loop, and so is left alone.
+    depends = left.depends | right.depends
+    if right.op == "mul" and right.depends == depends:
+        a, b = right.args
+        return apply("fma", -a if op == "sub" else a, b, left)
+    if left.op == "mul" and left.depends == depends:
+        return apply("fma", *left.args, -right if op == "sub" else right)
+    return apply(op, left, right)
+
+
+def _whole_power(base: Node, exponent: int) -> Node:
+    if exponent <= 1:
+        return base if exponent else graph.const(1, base.dtype)
+    half = _whole_power(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
+
+
+def _rough(op: str, fast: bool, *args: Node) -> Node:
+    return apply(f"rough_{op}" if fast and args[0].dtype == FLOAT32 else op, *args)
+
+
+def _power(base: Node, exponent: float, fast: bool) -> Node:
+    one = graph.const(1, base.dtype)
+    whole, half = divmod(abs(exponent), 1)
+    if exponent == -0.5 and fast and base.dtype == FLOAT32:
+        return apply("rough_rsqrt", base)
+    result = _whole_power(base, int(whole))
+    if half:
+        root = _rough("sqrt", fast, base)
+        result = result * root if whole else root
+    return _rough("div", fast, one, result) if exponent < 0 else result
+
+
+def _instructions(node: Node, args: Sequence[Node], fast: bool) -> Node:
+    """`node` on lowered arguments, in the operations that the loop program has."""
+    op, first = node.op, args[0]
+    if first.dtype == BOOL and op not in ("where", "cast"):
+        if op in COMPARISONS:
+            return apply(op, *(graph.cast(arg, INT32) for arg in args))
+        return first if op == "abs" else apply(_ON_BOOLEANS.get(op, op), *args)
+    if op in ("add", "sub") and node.dtype in FLOATS:
+        return _fused_add(op, *args)
+    if op in ("div", "sqrt"):
+        return _rough(op, fast, *args)
+    if op == "fixed_power":
+        return _power(first, node.attr, fast)
+    if op == "rsqrt_or_zero":
+        return apply("where", apply("eq", first, 0), 0, _power(first, -0.5, fast))
+    if op == "exp":
+        return apply("exp2", first * LOG2_E)
+    if op == "shifted_exp":
+        return apply("exp2", (first - args[1]) * LOG2_E)
+    return graph.make(op, args, node.attr, (), node.dtype)
+
+
+class Arithmetic:
+    """The exact and the fast form of every node under `roots`."""
+
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self._exact: dict[Node, Node] = {}
+        self._fast: dict[Node, Scaled] = {}
+        self._folded: set[Node] = set()
+        for node in graph.walk(roots):
+            exact = _instructions(node, [self._exact[arg] for arg in node.args], False) if node.args else node
+            self._exact[node] = exact
+            per_pair = node.args and node.depends == PAIR and node.op not in COMPARISONS
+            self._fast[node] = self._lower_fast(node) if per_pair else Scaled(exact)
+
+    def exact(self, node: Node) -> Node:
+        return self._exact[node]
+
+    def fast(self, node: Node) -> Node:
+        return self._fast[node].value()
+
+    def folded_factors(self, fast_roots: Sequence[Node]) -> list[Node]:
+        """The merged factors in fast forms. These forms hold only while each is a normal floating-point number."""
+        return [node for node in graph.walk(fast_roots) if node in self._folded]
+
+    def _rescaled(self, value: Scaled, op: str, factor: Node) -> Scaled:
+        if value.scale is None and op == "mul":
+            return Scaled(value.core, factor)
+        scale = apply(op, 1 if value.scale is None else value.scale, factor)
+        self._folded.add(scale)
+        return Scaled(value.core, scale)
+
+    def _lower_fast(self, node: Node) -> Scaled:
+        args = [self._fast[arg] for arg in node.args]
+        if node.dtype in FLOATS:
+            first, last = args[0], args[-1]
+            if node.op == "neg":
+                return Scaled(first.core, graph.const(-1, node.dtype) if first.scale is None else -first.scale)
+            if node.op in ("mul", "div") and not last.core.depends:
+                return self._rescaled(first, node.op, last.core)
+            if node.op == "mul" and not first.core.depends:
+                return self._rescaled(last, "mul", first.core)
+            if node.op == "exp":
+                return Scaled(apply("exp2", self._rescaled(first, "mul", graph.const(LOG2_E, node.dtype)).value()))
+        return Scaled(_instructions(node, [arg.value() for arg in args], True))

@@ -1,0 +1,126 @@
+"""Reverse-mode differentiation of a formula, giving more formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kernfold.formula import node as graph
+from kernfold.formula.dtypes import FLOATS
+from kernfold.formula.node import Node, Shape, apply
+from kernfold.formula.ops import OPS
+
+
+@dataclass(frozen=True)
+class Seed:
+    """The cotangent of `formula`: the product of `factors` where `guard` holds, and absent elsewhere."""
+
+    formula: Node
+    factors: Sequence[Node]
+    guard: Node | None = None
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    """`outer * inner` where `guard` holds. None stands for 1, or for everywhere.
+
+    `outer` is a scalar that is constant along the axis to be summed, so it is applied once, after the sum.
+    The guard is kept apart until the end: multiplying a zero through an untaken branch could give NaN.
+    """
+
+    outer: Node | None = None
+    inner: Node | None = None
+    guard: Node | None = None
+
+    def times(self, factors: Iterable[Node], summed_axis: int) -> Adjoint:
+        outer, inner = self.outer, self.inner
+        for factor in factors:
+            if self.guard is None and factor.size == 1 and not factor.depends & summed_axis:
+                outer = _product(outer, graph.reshape(factor, ()))
+            else:
+                inner = _product(inner, factor)
+        return Adjoint(outer, inner, self.guard)
+
+    def joined(self) -> Adjoint:
+        """The same value with nothing held outside."""
+        return Adjoint(None, _product(self.inner, self.outer), self.guard)
+
+    def restricted(self, condition: Node) -> Adjoint:
+        guard = condition if self.guard is None else apply("and", self.guard, condition)
+        return replace(self.joined(), guard=guard)
+
+    def term(self, shape: Shape, dtype: str) -> Node:
+        """What is summed: `inner`, with zeros where the guard fails."""
+        value = graph.const(1, dtype) if self.inner is None else self.inner
+        if self.guard is not None:
+            value = apply("where", self.guard, value, 0)
+        return graph.broadcast(value, shape)
+
+
+def _product(left: Node | None, right: Node | None) -> Node | None:
+    return right if left is None else left if right is None else left * right
+
+
+def _add(left: Adjoint, right: Adjoint, of: Node) -> Adjoint:
+    if left.outer is not right.outer:
+        left, right = left.joined(), right.joined()
+    guard = None
+    if left.guard is not None and right.guard is not None:
+        guard = left.guard if left.guard is right.guard else apply("or", left.guard, right.guard)
+    return Adjoint(left.outer, left.term(of.shape, of.dtype) + right.term(of.shape, of.dtype), guard)
+
+
+def _unbroadcast(adjoint: Adjoint, user: Node, shape: Shape) -> Adjoint:
+    if user.shape == shape:
+        return adjoint
+    guard = adjoint.guard and graph.total_to(graph.broadcast(adjoint.guard, user.shape), shape)
+    return Adjoint(adjoint.outer, graph.total_to(adjoint.term(user.shape, user.dtype), shape), guard)
+
+
+def _pull_back(node: Node, adjoint: Adjoint, summed_axis: int) -> Iterator[tuple[Node, Adjoint]]:
+    """The share of `adjoint` that goes to each argument of `node`."""
+    first = node.args[0]
+    if node.op == "cast":
+        # Joined first: a factor on its own may not fit in a narrower type.
+        inner = adjoint.joined().inner
+        yield first, Adjoint(None, inner and graph.cast(inner, first.dtype), adjoint.guard)
+    elif node.op == "reshape":
+        inner, guard = (
+            part and graph.reshape(graph.broadcast(part, node.shape), first.shape)
+            for part in (adjoint.inner, adjoint.guard)
+        )
+        yield first, Adjoint(adjoint.outer, inner, guard)
+    elif node.op == "sum":
+        yield first, adjoint
+    elif node.op == "broadcast":
+        yield first, _unbroadcast(adjoint, node, first.shape)
+    elif partials := OPS[node.op].partials:
+        for position, (arg, factors) in enumerate(zip(node.args, partials(node, *node.args), strict=True)):
+            if factors is not None:
+                share = adjoint.times(factors, summed_axis)
+                if node.op == "where":
+                    share = share.restricted(first if position == 1 else apply("not", first))
+                yield arg, _unbroadcast(share, node, arg.shape)
+
+
+def adjoints(seeds: Sequence[Seed], wanted: Collection[Node], summed_axis: int) -> dict[Node, Adjoint]:
+    """The adjoint of each leaf in `wanted` that the seeds reach, arranged for a sum along `summed_axis`."""
+    order = graph.walk(seed.formula for seed in seeds)
+    active = set(wanted)
+    for node in order:
+        if node.dtype in FLOATS and not active.isdisjoint(node.args):
+            active.add(node)
+
+    found: dict[Node, Adjoint] = {}
+
+    def receive(node: Node, share: Adjoint) -> None:
+        if node in active:
+            found[node] = _add(found[node], share, node) if node in found else share
+
+    for seed in seeds:
+        receive(seed.formula, Adjoint(guard=seed.guard).times(seed.factors, summed_axis))
+    for node in reversed(order):
+        if node.args and node in found:
+            for arg, share in _pull_back(node, found.pop(node), summed_axis):
+                receive(arg, share)
+    return found

@@ -1,0 +1,71 @@
+"""The pass that unrolls trailing axes, turning each node into one scalar node per component."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from kernfold.formula import node as graph
+from kernfold.formula.node import Axes, Node, Shape
+
+# Longer sums are added as a tree of such chains, which bounds their rounding error.
+_LONGEST_CHAIN: Final = 8
+
+
+class Element(NamedTuple):
+    """The attribute of an `element` node: one of the `width` components of a point of an array operand."""
+
+    slot: int
+    axes: Axes
+    component: int
+    width: int
+
+
+def _positions(shape: Shape, size: int) -> np.ndarray:
+    return np.arange(size).reshape(shape)
+
+
+def _spread(components: list[Node], of: Node, shape: Shape) -> list[Node]:
+    if of.shape == shape:
+        return components
+    return [components[at] for at in np.broadcast_to(_positions(of.shape, of.size), shape).flat]
+
+
+def _add_up(terms: list[Node], dtype: str) -> Node:
+    if not terms:
+        return graph.const(0, dtype)
+    if len(terms) <= _LONGEST_CHAIN:
+        return reduce(Node.__add__, terms)
+    half = len(terms) // 2
+    return _add_up(terms[:half], dtype) + _add_up(terms[half:], dtype)
+
+
+def _components(node: Node, known: dict[Node, list[Node]]) -> list[Node]:
+    if node.op == "array":
+        slot, axes = node.attr
+        elements = (Element(slot, axes, component, node.size) for component in range(node.size))
+        return [graph.make("element", (), element, (), node.dtype, node.depends) for element in elements]
+    if not node.args:
+        return [node]
+    first = node.args[0]
+    if node.op == "reshape":
+        return known[first]
+    if node.op == "sum":
+        if not node.size:
+            return []
+        summed_last = np.moveaxis(_positions(first.shape, first.size), node.attr, range(-len(node.attr), 0))
+        groups = summed_last.reshape(node.size, first.size // node.size)
+        return [_add_up([known[first][at] for at in group], node.dtype) for group in groups]
+    columns = [_spread(known[arg], arg, node.shape) for arg in node.args]
+    if node.op == "broadcast":
+        return columns[0]
+    return [graph.make(node.op, args, node.attr, (), node.dtype) for args in zip(*columns, strict=True)]
+
+
+def scalarise(roots: Sequence[Node]) -> list[list[Node]]:
+    """The components of each root, in C order."""
+    known: dict[Node, list[Node]] = {}
+    for node in graph.walk(roots):
+        known[node] = _components(node, known)
+    return [known[root] for root in roots]

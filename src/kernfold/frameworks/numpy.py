@@ -1,0 +1,53 @@
+"""NumPy arrays."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from kernfold.formula.dtypes import ITEMSIZE
+from kernfold.formula.node import Shape
+from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
+
+_NAMES: Final = {np.dtype(name).newbyteorder(order): name for name in ITEMSIZE for order in "=S"}
+
+
+class _NumpyPlace(Place):
+    framework = "NumPy"
+
+    def __reduce__(self) -> str:
+        return "NUMPY"
+
+    def packed(self, array: Any) -> Any:
+        flags = array.flags
+        if flags.c_contiguous and flags.aligned and array.dtype.isnative:
+            return array
+        return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        return np.empty(shape, dtype)
+
+    def address(self, array: Any) -> int:
+        address: int = array.ctypes.data
+        return address
+
+    def native_dtype(self, dtype: str) -> Any:
+        return np.dtype(dtype)
+
+    def common_dtype(self, first: str, second: str) -> str:
+        return _NAMES[np.promote_types(first, second)]
+
+    def from_list(self, values: Sequence[Any], float_dtype: str) -> Any:
+        return np.asarray(values)
+
+
+NUMPY: Final = _NumpyPlace()
+
+
+def inspect(array: np.ndarray) -> ArrayInfo:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise TypeError("Cannot take a masked array: its mask would be ignored. Use its .filled(...) and kf.where.")
+    dtype = _NAMES.get(array.dtype)
+    if dtype is None:
+        raise unsupported_dtype(array.dtype)
+    return ArrayInfo(NUMPY, array.shape, dtype)

@@ -1,0 +1,67 @@
+"""A place is one framework on one device. There is one object for each, so they compare by identity."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kernfold.formula.dtypes import FLOAT64, ITEMSIZE
+from kernfold.formula.node import Shape
+from kernfold.problem.problem import Extent, Problem
+from kernfold.runtime.dispatch import launch_for
+
+
+class Place:
+    """Implements `runtime.memory.Memory`, and the framework's own rules."""
+
+    framework: str
+    gpu: int | None = None
+    # Whether an array with no axes, or a NumPy scalar, leaves the dtype of an operation to the other operand.
+    scalars_are_weak = False
+
+    def __str__(self) -> str:
+        return f"{self.framework} on {'cpu' if self.gpu is None else f'cuda:{self.gpu}'}"
+
+    def packed(self, array: Any) -> Any:
+        raise NotImplementedError
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        raise NotImplementedError
+
+    def address(self, array: Any) -> int:
+        raise NotImplementedError
+
+    def stream(self) -> int:
+        return 0
+
+    def native_dtype(self, dtype: str) -> Any:
+        raise NotImplementedError
+
+    def default_float(self) -> str:
+        return FLOAT64
+
+    def common_dtype(self, first: str, second: str) -> str:
+        raise NotImplementedError
+
+    def from_list(self, values: Sequence[Any], float_dtype: str) -> Any:
+        """An array here. `float_dtype` is that of the formula that the list joins."""
+        raise NotImplementedError
+
+    def welcome(self, array: Any, home: "Place") -> Any | None:
+        """`array` moved here, if dense code would do so without being asked."""
+        return None
+
+    def fold(self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
+        """The results of `problem`, computed on `gpu` or else on the CPU."""
+        return launch_for(problem, extent, gpu).run(operands, self)
+
+
+class ArrayInfo(NamedTuple):
+    place: Place
+    shape: Shape
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape} ({self.place})"
+
+
+def unsupported_dtype(dtype: object) -> TypeError:
+    return TypeError(f"Cannot compute with dtype {dtype}. Convert the array to one of: {', '.join(ITEMSIZE)}.")

@@ -1,0 +1,98 @@
+"""torch tensors."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Final
+
+import torch
+from torch.autograd import forward_ad
+
+from kernfold.formula.dtypes import FLOAT32, ITEMSIZE, KIND_RANK
+from kernfold.formula.node import Shape
+from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
+from kernfold.frameworks.torch_autograd import Call, fold_with_gradients
+from kernfold.problem.problem import Extent, Problem
+from kernfold.runtime.dispatch import launch_for
+
+_DTYPES: Final = {name: getattr(torch, name) for name in ITEMSIZE}
+_NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
+
+# The private call is several times faster than the public one.
+_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+
+
+class _TorchPlace(Place):
+    framework = "torch"
+    scalars_are_weak = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.gpu = device.index if device.type == "cuda" else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _place, (self._device,)
+
+    def packed(self, array: Any) -> Any:
+        return (array.resolve_neg() if array.is_neg() else array).contiguous()
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        return torch.empty(shape, dtype=_DTYPES[dtype], device=self._device)
+
+    def address(self, array: Any) -> int:
+        address: int = array.data_ptr()
+        if not address and array.numel():
+            raise TypeError(f"Cannot read a {type(array).__name__} that has no memory. Pass an ordinary tensor.")
+        return address
+
+    def stream(self) -> int:
+        stream: int = _current_stream(self.gpu)
+        return stream
+
+    def native_dtype(self, dtype: str) -> Any:
+        return _DTYPES[dtype]
+
+    def default_float(self) -> str:
+        return _NAMES.get(torch.get_default_dtype(), FLOAT32)
+
+    def common_dtype(self, first: str, second: str) -> str:
+        return max(first, second, key=lambda dtype: (KIND_RANK[dtype], ITEMSIZE[dtype]))
+
+    def from_list(self, values: Sequence[Any], float_dtype: str) -> Any:
+        tensor = torch.tensor(values, device=self._device)
+        # Read again rather than converted, which would round through float32.
+        return tensor.new_tensor(values, dtype=_DTYPES[float_dtype]) if tensor.is_floating_point() else tensor
+
+    def welcome(self, array: Any, home: Place) -> Any | None:
+        is_host_scalar = isinstance(home, _TorchPlace) and home.gpu is None and not array.ndim
+        return array.to(self._device, non_blocking=True) if is_host_scalar else None
+
+    def fold(self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
+        # A tangent would otherwise be dropped without a word.
+        if torch._C._are_functorch_transforms_active() or (
+            forward_ad._current_level >= 0
+            and any(forward_ad.unpack_dual(operands[slot]).tangent is not None for slot in problem.array_slots)
+        ):
+            raise NotImplementedError(
+                "Lazy reductions do not support torch.func or forward-mode derivatives. Use torch.autograd.grad."
+            )
+        if torch.is_grad_enabled():
+            for slot in problem.array_slots:
+                if operands[slot].requires_grad:
+                    return fold_with_gradients(Call(self, problem, extent, gpu), operands)
+        return launch_for(problem, extent, gpu).run(operands, self)
+
+
+@cache
+def _place(device: torch.device) -> _TorchPlace:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"Cannot compute on a tensor on {device}. Move it to the CPU or to a CUDA device.")
+    return _TorchPlace(device)
+
+
+def inspect(tensor: torch.Tensor) -> ArrayInfo:
+    dtype = _NAMES.get(tensor.dtype)
+    if dtype is None:
+        raise unsupported_dtype(tensor.dtype)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError("Cannot take a sparse or nested tensor. Convert it to an ordinary dense tensor first.")
+    return ArrayInfo(_place(tensor.device), tuple(tensor.shape), dtype)

@@ -1,0 +1,123 @@
+"""Shapes of lazy arrays, and how they broadcast."""
+
+import operator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernfold.formula.node import COL, ROW, Axes, Shape
+
+
+class Layout(NamedTuple):
+    """The shape (batch axes, rows, cols, trailing axes), in its parts."""
+
+    batch: Shape
+    rows: int
+    cols: int
+    value: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.batch, self.rows, self.cols, *self.value)
+
+    @property
+    def row_axis(self) -> int:
+        return len(self.batch)
+
+    @property
+    def long_axes(self) -> Axes:
+        """The pair axes that an array of this layout varies along."""
+        return (ROW,) * (self.rows != 1) + (COL,) * (self.cols != 1)
+
+    def length(self, pair_axis: int) -> int:
+        return self.rows if pair_axis == ROW else self.cols
+
+    def with_value(self, value: Shape) -> "Layout":
+        return Layout(self.batch, self.rows, self.cols, value)
+
+    def transposed(self) -> "Layout":
+        return Layout(self.batch, self.cols, self.rows, self.value)
+
+    def reduced(self, pair_axis: int) -> "Layout":
+        return self._replace(rows=1) if pair_axis == ROW else self._replace(cols=1)
+
+
+def plain_layout(shape: Shape, trailing: int) -> Layout:
+    """How a plain array lines up, from the right, with a lazy array that has `trailing` trailing axes."""
+    padded = (1,) * (trailing + 2 - len(shape)) + shape
+    cols_at = len(padded) - trailing - 1
+    return Layout(padded[: cols_at - 1], padded[cols_at - 1], padded[cols_at], padded[cols_at + 1 :])
+
+
+@lru_cache(maxsize=1024)
+def broadcast_layouts(first: Layout, second: Layout, doing: str) -> Layout:
+    def refuse(reason: str) -> ValueError:
+        return ValueError(f"Cannot {doing} arrays of shapes {first.shape} and {second.shape}: {reason}")
+
+    def joined(a: Shape, b: Shape, what: str, remedy: str) -> Shape:
+        try:
+            return a if a == b else np.broadcast_shapes(a, b)
+        except ValueError:
+            raise refuse(f"{what} must match or be 1. {remedy}") from None
+
+    if len(first.value) != len(second.value):
+        raise refuse(
+            f"they have {len(first.value)} and {len(second.value)} trailing axes, so broadcasting would mix a pair "
+            "axis with another axis. Add trailing axes with [..., None], or remove them with .sum(-1)."
+        )
+    value = joined(first.value, second.value, "trailing axes", "Check that both hold points of the same dimension.")
+    rows, cols = joined(
+        (first.rows, first.cols),
+        (second.rows, second.cols),
+        "the numbers of rows and of columns",
+        "Check which arrays went through kf.rows and which through kf.cols.",
+    )
+    return Layout(
+        joined(first.batch, second.batch, "batch axes", "Check the axes before the points."), rows, cols, value
+    )
+
+
+def whole_number(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    return operator.index(value)
+
+
+def axis_position(axis: Any, shape: Shape) -> int:
+    position = axis if type(axis) is int else whole_number(axis, "axis")
+    if not -len(shape) <= position < len(shape):
+        remedy = f"Choose one from {-len(shape)} to {len(shape) - 1}." if shape else "Pass an array with an axis."
+        raise ValueError(f"There is no axis {position} in an array of shape {shape}. {remedy}")
+    return position % len(shape)
+
+
+def pair_axis(layout: Layout, axis: Any, doing: str) -> int:
+    """ROW or COL, for a reduction that takes one pair axis."""
+    first = layout.row_axis
+    offset = None if axis is None or isinstance(axis, tuple | list) else axis_position(axis, layout.shape) - first
+    if offset not in (0, 1):
+        raise ValueError(
+            f"Cannot take {doing} over axis {axis} of a lazy array of shape {layout.shape}. "
+            f"Pass one pair axis: axis={first} for the rows or axis={first + 1} for the columns."
+        )
+    return COL if offset else ROW
+
+
+def value_with_new_axes(layout: Layout, key: Any) -> Shape:
+    """The trailing axes after indexing with `key`, which may hold only `:`, `...` and None."""
+    entries = key if isinstance(key, tuple) else (key,)
+    if not all(e is None or e is ... or (isinstance(e, slice) and e == slice(None)) for e in entries):
+        raise TypeError(
+            f"Cannot index a lazy array of shape {layout.shape} with {key!r}: indexing only adds trailing axes, "
+            "as in K[..., None]. Index the points before kf.rows or kf.cols."
+        )
+    shape = np.broadcast_to(0, layout.shape)[entries].shape
+    # With every axis given length 2, the new ones can be told from the old.
+    marked = np.broadcast_to(0, (2,) * len(layout.shape))[entries].shape
+    if 1 in marked[: layout.row_axis + 2]:
+        raise ValueError(
+            f"Cannot add an axis before or between the pair axes of a lazy array of shape {layout.shape}. "
+            "Add it after them, as in K[..., None], or to the points."
+        )
+    return shape[layout.row_axis + 2 :]

@@ -1,0 +1,62 @@
+"""Turn a list of steps into a problem. This runs once for each structure."""
+
+from functools import lru_cache
+from graphlib import TopologicalSorter
+from typing import Any, NamedTuple
+
+from kernfold.formula import node as graph
+from kernfold.formula.dtypes import BOOL
+from kernfold.formula.node import COL, Node
+from kernfold.formula.ops import fixed_power
+from kernfold.problem.problem import Problem, pose
+from kernfold.problem.reductions import KMin, Reduction
+
+# Each entry is a step followed by the positions of its arguments. The reduction's formulas come first.
+Steps = tuple[tuple[Any, ...], ...]
+
+
+class Request(NamedTuple):
+    kind: type[Reduction]
+    pair_axis: int
+    keep: tuple[str, ...] = ("value",)
+    k: int = 0
+
+
+def _node(name: str, dtype: str, attr: Any, args: list[Node], slot: int) -> Node:
+    if name == "array":
+        return graph.array(slot, *attr, dtype)
+    if name == "number":
+        return graph.number(slot, dtype)
+    if name == "index":
+        return graph.index(attr)
+    if name == "const":
+        return graph.const(attr, dtype)
+    if name == "where":
+        return graph.apply(name, graph.cast(args[0], BOOL), *(graph.cast(arg, dtype) for arg in args[1:]))
+    args = [graph.cast(arg, dtype) for arg in args]
+    if name == "cast":
+        return args[0]
+    if name == "transpose":
+        return graph.transpose(args)[0]
+    if name == "reshape":
+        return graph.reshape(args[0], attr)
+    if name == "sum":
+        return graph.reshape(graph.total(args[0], attr[0]), attr[1])
+    if name == "fixed_power":
+        return fixed_power(args[0], attr)
+    return graph.apply(name, *args)
+
+
+@lru_cache(maxsize=1024)
+def translate(steps: Steps, formula_count: int, request: Request) -> tuple[Problem, tuple[int, ...]]:
+    """The problem, and for each of its operands the position of the step that holds it."""
+    nodes: dict[int, Node] = {}
+    for position in TopologicalSorter({position: entry[1:] for position, entry in enumerate(steps)}).static_order():
+        step, *args = steps[position]
+        name, dtype, attr = step
+        nodes[position] = _node(name, dtype, attr, [nodes[arg] for arg in args], position)
+    formulas = [nodes[position] for position in range(formula_count)]
+    if request.pair_axis != COL:
+        formulas = graph.transpose(formulas)
+    kind, _, keep, k = request
+    return pose([KMin(tuple(formulas), keep, k) if kind is KMin else kind(tuple(formulas), keep)])

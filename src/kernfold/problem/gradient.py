@@ -1,0 +1,84 @@
+"""The gradient of a problem: at most two more problems, one along each pair axis."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from kernfold.formula import node as graph
+from kernfold.formula.node import COL, ROW, Node
+from kernfold.formula.reverse import Adjoint, Seed, adjoints
+from kernfold.problem.problem import Extent, Problem, pose, rewritten
+from kernfold.problem.reductions import Dense, Reduction, Sum
+
+
+class Target(NamedTuple):
+    """The operand whose gradient a result adds to. A parameter's result must still be summed over its rows."""
+
+    slot: int
+    is_parameter: bool
+
+
+class GradientPass(NamedTuple):
+    """`sources` index the forward operands, followed by the forward results, followed by their cotangents."""
+
+    problem: Problem
+    sources: tuple[int, ...]
+    transposed: bool
+    targets: tuple[Target, ...]
+
+    def extent(self, forward: Extent) -> Extent:
+        known = forward.operand_batches
+        batches = tuple(known[source] if source < len(known) else forward.batch for source in self.sources)
+        rows, cols = (forward.cols, forward.rows) if self.transposed else (forward.rows, forward.cols)
+        return Extent(forward.batch, rows, cols, batches)
+
+
+def _seeds(problem: Problem, has_cotangent: Sequence[bool], index_dtype: str) -> list[Seed]:
+    seeds: list[Seed] = []
+    first_result, count = len(problem.operands), len(problem.results)
+    position = 0
+    for reduction in problem.reductions:
+        results, cotangents = {}, {}
+        for name in reduction.keep:
+            shape, dtype, _, axes = problem.results[position]
+            results[name] = graph.array(first_result + position, axes, shape, dtype)
+            if has_cotangent[position]:
+                cotangents[name] = graph.array(first_result + count + position, axes, shape, dtype)
+            position += 1
+        if cotangents:
+            seeds += reduction.seeds(results, cotangents, index_dtype)
+    return seeds
+
+
+def _reduction(leaf: Node, adjoint: Adjoint) -> Reduction:
+    if len(leaf.attr[1]) == 2:
+        return Dense((adjoint.joined().term(leaf.shape, leaf.dtype),))
+    term = adjoint.term(leaf.shape, leaf.dtype)
+    return Sum((term,) if adjoint.outer is None else (term, adjoint.outer))
+
+
+@lru_cache(maxsize=1024)
+def gradient_passes(
+    problem: Problem, wanted: tuple[int, ...], has_cotangent: tuple[bool, ...], index_dtype: str
+) -> tuple[GradientPass, ...]:
+    """The passes that give the gradients of the operands `wanted`. `problem` must return its residuals."""
+    by_last_axis: dict[int, list[Node]] = {0: [], ROW: [], COL: []}
+    for leaf in problem.leaves:
+        slot, axes = leaf.attr
+        if slot in wanted:
+            by_last_axis[axes[-1] if axes else 0].append(leaf)
+    # Parameters can be summed in either order, so they join a pass that runs anyway.
+    by_last_axis[COL if by_last_axis[COL] and not by_last_axis[ROW] else ROW] += by_last_axis[0]
+
+    seeds = _seeds(problem, has_cotangent, index_dtype)
+    passes = []
+    for kept_axis, summed_axis in ((ROW, COL), (COL, ROW)):
+        found = adjoints(seeds, by_last_axis[kept_axis], summed_axis)
+        leaves = [leaf for leaf in by_last_axis[kept_axis] if leaf in found]
+        if leaves:
+            reductions = tuple(_reduction(leaf, found[leaf]) for leaf in leaves)
+            if kept_axis == COL:
+                reductions = rewritten(reductions, graph.transpose)
+            targets = tuple(Target(leaf.attr[0], not leaf.attr[1]) for leaf in leaves)
+            passes.append(GradientPass(*pose(reductions), kept_axis == COL, targets))
+    return tuple(passes)

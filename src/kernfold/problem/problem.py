@@ -1,0 +1,79 @@
+"""A problem is the structure of a call; its extent is the sizes, which need no new code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from kernfold.formula import node as graph
+from kernfold.formula.node import ROW, Node, Shape
+from kernfold.problem.reductions import Reduction, Result
+
+
+class Extent(NamedTuple):
+    """`operand_batches` holds the batch shape of each operand; they broadcast to `batch`."""
+
+    batch: Shape
+    rows: int
+    cols: int
+    operand_batches: tuple[Shape, ...]
+
+    def shape_of(self, result: Result) -> Shape:
+        return (*self.batch, *(self.rows if axis == ROW else self.cols for axis in result.axes), *result.shape)
+
+
+class Problem:
+    """Reductions along the column axis that share one pass over the pairs. Build it with `pose`."""
+
+    def __init__(self, reductions: tuple[Reduction, ...]) -> None:
+        self.reductions = reductions
+        self.leaves = _operand_leaves(reductions)
+        by_slot = {leaf.attr[0]: leaf for leaf in self.leaves}
+        # One leaf for each operand. An operand has two when it serves as rows and, transposed, as columns.
+        self.operands = tuple(by_slot[slot] for slot in range(len(by_slot)))
+        self.array_slots = tuple(slot for slot, leaf in enumerate(self.operands) if leaf.op == "array")
+        self.results = tuple(reduction.offers()[name] for reduction in reductions for name in reduction.keep)
+
+    @cached_property
+    def with_residuals(self) -> Problem:
+        """The same problem, also returning what its derivative reads, after each reduction's own results."""
+        return _shared(tuple(reduction.with_residuals() for reduction in self.reductions))
+
+    @cached_property
+    def places_among_residuals(self) -> tuple[int, ...]:
+        """Where each result is among those of `with_residuals`."""
+        places: list[int] = []
+        start = 0
+        for reduction in self.reductions:
+            places += range(start, start + len(reduction.keep))
+            start += len(reduction.with_residuals().keep)
+        return tuple(places)
+
+
+_shared = lru_cache(maxsize=1024)(Problem)
+
+
+def _operand_leaves(reductions: Sequence[Reduction]) -> list[Node]:
+    nodes = graph.walk(formula for reduction in reductions for formula in reduction.formulas)
+    return [node for node in nodes if node.op in ("array", "number")]
+
+
+def rewritten(reductions: Sequence[Reduction], rewrite: Callable[[list[Node]], list[Node]]) -> tuple[Reduction, ...]:
+    """The reductions after one pass over all their formulas."""
+    formulas = iter(rewrite([formula for reduction in reductions for formula in reduction.formulas]))
+    return tuple(reduction.over([next(formulas) for _ in reduction.formulas]) for reduction in reductions)
+
+
+def pose(reductions: Sequence[Reduction]) -> tuple[Problem, tuple[int, ...]]:
+    """The problem with its operands renumbered in order of use, and the slot that each had before."""
+    used = tuple(dict.fromkeys(leaf.attr[0] for leaf in _operand_leaves(reductions)))
+    new_slot = {old: new for new, old in enumerate(used)}
+
+    def renumber(leaf: Node) -> Node:
+        if leaf.op not in ("array", "number"):
+            return leaf
+        slot, axes = leaf.attr
+        return graph.make(leaf.op, (), (new_slot[slot], axes), leaf.shape, leaf.dtype, leaf.depends)
+
+    return _shared(rewritten(reductions, lambda formulas: graph.substitute(formulas, renumber))), used

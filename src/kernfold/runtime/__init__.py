@@ -1,0 +1,1 @@
+"""The runtime: caches, threads and launches."""

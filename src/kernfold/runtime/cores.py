@@ -1,0 +1,58 @@
+"""How many threads CPU reductions use."""
+
+import math
+import operator
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+_chosen: int | None = None
+
+
+def _cgroup_quotas(mount: Path, membership: Path) -> Iterator[float]:
+    """The CPU limits, in cores, of this process's control groups and of those above them."""
+    for line in membership.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (mount / controllers / level for level in (relative, *relative.parents)):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            # No file, or the word "max", means no limit.
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    yield quota / period
+
+
+@cache
+def quota_cores(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int | None:
+    try:
+        return math.ceil(min(_cgroup_quotas(mount, membership)))
+    except (OSError, ValueError):
+        return None
+
+
+def get_num_threads() -> int:
+    """The number of threads that a large CPU reduction uses."""
+    if _chosen is not None:
+        return _chosen
+    if setting := os.environ.get("KERNFOLD_NUM_THREADS", "").strip():
+        if not setting.isdecimal() or int(setting) < 1:
+            raise ValueError(f"KERNFOLD_NUM_THREADS is {setting!r}. Set it to a whole number, 1 or more, or unset it.")
+        return int(setting)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, quota_cores() or cores)
+
+
+def set_num_threads(count: int | None) -> None:
+    """Use `count` threads on the CPU, or with None go back to the default. Results do not depend on it.
+
+    The default is `KERNFOLD_NUM_THREADS` if that is set, else every core that the process may use.
+    """
+    global _chosen
+    if count is not None and (count := operator.index(count)) < 1:
+        raise ValueError(f"Cannot use {count} threads. Pass 1 or more, or None for the default.")
+    _chosen = count

@@ -1,0 +1,116 @@
+"""Launches on a GPU."""
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, Final, NamedTuple
+
+from kernfold.backends.cuda import driver, nvrtc, printer
+from kernfold.formula.dtypes import ITEMSIZE
+from kernfold.formula.node import Shape
+from kernfold.problem.problem import Extent, Problem
+from kernfold.runtime import disk_cache
+from kernfold.runtime.launch import Launch
+from kernfold.runtime.memory import Memory
+from kernfold.schedule.nest import Program, build_program
+from kernfold.schedule.plan import Multiprocessors, Schedule
+
+_MOST_BLOCKS: Final = 2**31 - 1
+
+
+def generate(problem: Problem, schedule: Schedule) -> tuple[Program, str]:
+    program = build_program(problem, schedule, library={})
+    return program, printer.print_module(program.kernels)
+
+
+@cache
+def _module(cubin: bytes, names: tuple[str, ...], device: driver.Device) -> list[Any]:
+    with device:
+        return device.load(cubin, names)
+
+
+@lru_cache(maxsize=512)
+def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> tuple[list[Any], int]:
+    program, source = generate(problem, schedule)
+    toolchain = f"{nvrtc.version()} {nvrtc.OPTIONS} sm_{device.architecture}"
+    cubin = disk_cache.compiled(source, toolchain, lambda: nvrtc.compile_cubin(source, device.architecture))
+    return _module(cubin, tuple(kernel.name for kernel in program.kernels), device), program.record_bytes
+
+
+class _Buffer(NamedTuple):
+    address: int
+    size: int
+
+
+class _DriverMemory:
+    """Device memory for one call on host arrays."""
+
+    def __init__(self, device: driver.Device, gpu: int, host: Memory) -> None:
+        self.gpu: int | None = gpu
+        self._device, self._host = device, host
+        self._buffers: list[_Buffer] = []
+
+    def _allocate(self, size: int) -> _Buffer:
+        self._buffers.append(_Buffer(self._device.allocate(size), size))
+        return self._buffers[-1]
+
+    def packed(self, array: Any) -> _Buffer:
+        array = self._host.packed(array)
+        buffer = self._allocate(array.nbytes)
+        self._device.upload(buffer.address, self._host.address(array), buffer.size, self.stream())
+        return buffer
+
+    def empty(self, shape: Shape, dtype: str) -> _Buffer:
+        return self._allocate(math.prod(shape) * ITEMSIZE[dtype])
+
+    def address(self, array: _Buffer) -> int:
+        return array.address
+
+    def stream(self) -> int:
+        return 0
+
+    def release(self) -> None:
+        for buffer in self._buffers:
+            self._device.free(buffer.address)
+
+
+class CudaLaunch(Launch):
+    def __init__(self, problem: Problem, extent: Extent, gpu: int) -> None:
+        self._gpu, self._device = gpu, driver.device(gpu)
+        super().__init__(problem, extent, Multiprocessors(self._device.multiprocessors))
+        if self.plan.tasks > _MOST_BLOCKS:
+            raise ValueError(f"A batch of shape {extent.batch} is more than one GPU launch takes. Reduce it in parts.")
+
+    def describe_device(self) -> str:
+        return f"cuda:{self._gpu} ({self._device})"
+
+    def source(self) -> str:
+        return generate(self.problem, self.plan.schedule)[1]
+
+    def _load(self) -> tuple[list[Any], int]:
+        return _loaded(self.problem, self.plan.schedule, self._device)
+
+    def _execute(self, arguments: bytes, memory: Memory, arrays: object) -> None:
+        """Temporary arrays may be dropped at once: the framework reuses memory only in stream order."""
+        device, stream = self._device, memory.stream()
+        with device:
+            if self._layout.count > printer.MOST_WORDS_BY_VALUE:
+                block = memory.empty((self._layout.count,), "int64")
+                device.upload(memory.address(block), arguments, len(arguments), stream)
+                arguments = struct.pack("=Q", memory.address(block))
+            for kernel, blocks in zip(self._kernels, self._task_counts, strict=False):
+                device.launch(kernel, blocks, self.plan.schedule.lanes, stream, arguments)
+
+    def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
+        if memory.gpu is not None:
+            return super().run(operands, memory)
+        results = [memory.empty(shape, dtype) for shape, dtype in self._results]
+        staging = _DriverMemory(self._device, self._gpu, memory)
+        with self._device:
+            try:
+                for result, buffer in zip(results, super().run(operands, staging), strict=True):
+                    self._device.download(memory.address(result), buffer.address, buffer.size)
+            finally:
+                staging.release()
+        return results

@@ -1,0 +1,75 @@
+"""Compiled kernels on disk. An entry is a checksum followed by machine code; the cache can be deleted at any time."""
+
+import hashlib
+import logging
+import os
+import stat
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+logger = logging.getLogger("kernfold")
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("KERNFOLD_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("kernfold", appauthor=False)
+
+
+@cache
+def _warn_once(folder: Path, reason: str) -> None:
+    logger.warning("Kernels are not cached in %s: %s. Set KERNFOLD_CACHE_DIR to a folder of your own.", folder, reason)
+
+
+def folder_fault(folder: Path) -> str | None:
+    """Create the folder if need be, and say why it cannot be used, if so."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError as error:
+        return error.strerror or str(error)
+    # Entries are executed, so nobody else may be able to plant one.
+    if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & stat.S_IWOTH):
+        return "other users can write to it"
+    return None
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _write(path: Path, code: bytes) -> None:
+    handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with open(handle, "wb") as file:
+            file.write(_checksum(path.name, code) + code)
+        os.replace(temporary, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)
+
+
+def compiled(source: str, toolchain: str, compile_source: Callable[[], bytes]) -> bytes:
+    """The machine code of `source`. `toolchain` names all else that it depends on: compiler, options and target."""
+    folder = cache_folder()
+    if fault := folder_fault(folder):
+        _warn_once(folder, fault)
+        return compile_source()
+    path = folder / (hashlib.sha256(f"{toolchain}\0{source}".encode()).hexdigest() + ".kernel")
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:_CHECKSUM_BYTES] == _checksum(path.name, entry[_CHECKSUM_BYTES:]):
+            return entry[_CHECKSUM_BYTES:]
+    logger.debug("Compiling %s", path.name)
+    code = compile_source()
+    try:
+        _write(path, code)
+    except OSError as error:
+        _warn_once(folder, error.strerror or str(error))
+    return code

@@ -1,0 +1,22 @@
+"""What the runtime needs from the framework that owns the arrays."""
+
+from typing import Any, Protocol
+
+from kernfold.formula.node import Shape
+
+
+class Memory(Protocol):
+    """Arrays of one framework on one device."""
+
+    # The GPU that holds them, or None for host memory.
+    gpu: int | None
+
+    def packed(self, array: Any) -> Any:
+        """The array, or a copy of it, that is C-contiguous, aligned and in native byte order."""
+
+    def empty(self, shape: Shape, dtype: str) -> Any: ...
+
+    def address(self, array: Any) -> int: ...
+
+    def stream(self) -> int:
+        """The CUDA stream on which the framework queues its own work now."""

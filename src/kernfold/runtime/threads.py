@@ -1,0 +1,55 @@
+"""Run the tasks of a CPU kernel on several threads. Each takes the next task from a shared counter, natively."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from typing import Final
+
+from kernfold.runtime.cores import get_num_threads
+
+# In vector instructions: the work that pays for waking a thread, and the work between two looks at Ctrl-C.
+_WORK_PER_THREAD: Final = 500_000
+_WORK_PER_TURN: Final = 100_000_000
+
+Entry = Callable[[bytes, int, int, int], None]
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    # Threads start only as they are needed.
+    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="kernfold")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def threads_for(tasks: int, task_cost: int) -> int:
+    useful = min(tasks, tasks * task_cost // _WORK_PER_THREAD)
+    return min(useful, get_num_threads()) if useful > 1 else 1
+
+
+def _help(entry: Entry, arguments: bytes, counter: ctypes.c_int64, tasks: int, memory: object) -> None:
+    """Holds `memory`, so that it outlives this thread's work even if the caller is interrupted twice."""
+    entry(arguments, ctypes.addressof(counter), tasks, tasks)
+
+
+def run_tasks(entry: Entry, arguments: bytes, tasks: int, task_cost: int, memory: object) -> None:
+    counter = ctypes.c_int64(0)
+    helpers: list[Future[None]] = []
+    try:
+        if (threads := threads_for(tasks, task_cost)) > 1:
+            # No thread can start once the interpreter is exiting, or at the system's limit: those that did suffice.
+            with suppress(RuntimeError):
+                for _ in range(threads - 1):
+                    helpers.append(_pool().submit(_help, entry, arguments, counter, tasks, memory))
+        while counter.value < tasks:
+            entry(arguments, ctypes.addressof(counter), tasks, _WORK_PER_TURN // task_cost)
+    finally:
+        counter.value = tasks
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

@@ -1,0 +1,1 @@
+"""Schedules, and the one loop program that both back ends print."""

@@ -1,0 +1,18 @@
+"""The code of each reduction."""
+
+from typing import Final
+
+from kernfold.problem import reductions
+from kernfold.schedule.accumulators.base import Accumulator, DenseStore
+from kernfold.schedule.accumulators.selections import ExtremumAccumulator, KMinAccumulator
+from kernfold.schedule.accumulators.sums import LogSumExpAccumulator, SumAccumulator
+
+ACCUMULATORS: Final[dict[type[reductions.Reduction], type[Accumulator]]] = {
+    reductions.Sum: SumAccumulator,
+    reductions.Dense: DenseStore,
+    reductions.LogSumExp: LogSumExpAccumulator,
+    reductions.SoftmaxSum: LogSumExpAccumulator,
+    reductions.Min: ExtremumAccumulator,
+    reductions.Max: ExtremumAccumulator,
+    reductions.KMin: KMinAccumulator,
+}

@@ -1,0 +1,255 @@
+"""The loop program: structured scalar code that runs on many lanes at once.
+
+A lane is one element of a CPU vector or one GPU thread. A value is *varying* if lanes may hold different numbers,
+else *uniform*. Loop bounds are uniform. A pointer's dtype is that of its target with `*` in front.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kernfold.formula.dtypes import BOOL, INT32, INT64, as_python
+from kernfold.formula.node import COMPARISONS
+
+
+class Ref(NamedTuple):
+    """A value as printers see it. A constant has no name."""
+
+    name: str
+    dtype: str
+    varying: bool = False
+    constant: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Do:
+    """One operation, with or without a result."""
+
+    op: str
+    args: tuple[Ref, ...]
+    result: Ref | None = None
+    attr: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    index: Ref
+    start: Ref
+    stop: Ref
+    step: int
+    unroll: int
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class When:
+    """Runs if the condition holds on any lane. The body must leave the other lanes' results unchanged."""
+
+    condition: Ref
+    body: list[Statement] = field(default_factory=list)
+
+
+Statement = Do | Loop | When
+
+
+class Kernel(NamedTuple):
+    """The code of one task. It reads `argument_count` 64-bit words."""
+
+    name: str
+    lanes: int
+    argument_count: int
+    body: list[Statement]
+
+
+def statements(body: list[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones included."""
+    for statement in body:
+        yield statement
+        if not isinstance(statement, Do):
+            yield from statements(statement.body)
+
+
+class Value:
+    """A value under construction; its operators append to the builder. Numbers take the other operand's dtype."""
+
+    __slots__ = ("builder", "dtype", "ref")
+
+    def __init__(self, builder: Builder, ref: Ref) -> None:
+        self.builder, self.ref, self.dtype = builder, ref, ref.dtype
+
+    def __add__(self, other: Value | float) -> Value:
+        return self.builder.op("add", self, other)
+
+    def __sub__(self, other: Value | float) -> Value:
+        return self.builder.op("sub", self, other)
+
+    def __mul__(self, other: Value | float) -> Value:
+        return self.builder.op("mul", self, other)
+
+    def __truediv__(self, other: Value | float) -> Value:
+        """Integers are divided with truncation."""
+        return self.builder.op("div", self, other)
+
+    def __neg__(self) -> Value:
+        return self.builder.op("neg", self)
+
+    def __abs__(self) -> Value:
+        return self.builder.op("abs", self)
+
+    def __lt__(self, other: Value | float) -> Value:
+        return self.builder.op("lt", self, other)
+
+    def __le__(self, other: Value | float) -> Value:
+        return self.builder.op("le", self, other)
+
+    def __gt__(self, other: Value | float) -> Value:
+        return self.builder.op("lt", other, self)
+
+    def __ge__(self, other: Value | float) -> Value:
+        return self.builder.op("le", other, self)
+
+    def equals(self, other: Value | float) -> Value:
+        return self.builder.op("eq", self, other)
+
+    def __and__(self, other: Value | int) -> Value:
+        return self.builder.op("and", self, other)
+
+    def __or__(self, other: Value | int) -> Value:
+        return self.builder.op("or", self, other)
+
+    def __xor__(self, other: Value | int) -> Value:
+        return self.builder.op("xor", self, other)
+
+    def __invert__(self) -> Value:
+        return self.builder.op("not", self)
+
+    def __lshift__(self, bits: int) -> Value:
+        return self.builder.op("shift_left", self, bits)
+
+    def __rshift__(self, bits: int) -> Value:
+        return self.builder.op("shift_right", self, bits)
+
+    def fma(self, factor: Value | float, addend: Value | float) -> Value:
+        return self.builder.op("fma", self, factor, addend)
+
+    def where(self, if_true: Value | float, if_false: Value | float) -> Value:
+        return self.builder.op("where", self, if_true, if_false)
+
+    def at_most(self, bound: Value | float) -> Value:
+        """The smaller of the two; `self` if either is NaN."""
+        return (self > bound).where(bound, self)
+
+    def at_least(self, bound: Value | float) -> Value:
+        """The larger of the two; `self` if either is NaN."""
+        return (self < bound).where(bound, self)
+
+    def cast(self, dtype: str) -> Value:
+        return self if dtype == self.dtype else self.builder.define("cast", (self,), dtype)
+
+    def bits_as(self, dtype: str) -> Value:
+        return self.builder.define("bitcast", (self,), dtype)
+
+    def advance(self, elements: Value) -> Value:
+        return self.builder.define("advance", (self, elements), self.dtype)
+
+    def load(self, offset: int = 0) -> Value:
+        return self.builder.define("load", (self,), self.dtype[1:], attr=offset)
+
+    def store(self, offset: int, value: Value, mask: Value | None = None) -> None:
+        self.builder.perform("store", self, value, *([] if mask is None else [mask]), attr=offset)
+
+    def load_lanes(self, offset: int) -> Value:
+        """Consecutive elements, one for each lane, from a uniform pointer."""
+        return self.builder.define("load_lanes", (self,), self.dtype[1:], attr=offset, varying=True)
+
+    def store_lanes(self, offset: int, value: Value) -> None:
+        self.builder.perform("store_lanes", self, value, attr=offset)
+
+
+class Cell:
+    """A varying variable."""
+
+    def __init__(self, initial: Value) -> None:
+        self._cell = initial.builder.define("cell", (), initial.dtype, varying=True)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._cell.builder.define("get", (self._cell,), self._cell.dtype)
+
+    def set(self, value: Value) -> None:
+        self._cell.builder.perform("set", self._cell, value)
+
+
+# Operations that a back end writes out in terms of simpler ones.
+Library = Mapping[str, Callable[..., Value]]
+
+
+class Builder:
+    def __init__(self, library: Library) -> None:
+        self.body: list[Statement] = []
+        self._block = self.body
+        self._library = library
+        self._count = 0
+
+    def _fresh(self, dtype: str, varying: bool) -> Ref:
+        self._count += 1
+        return Ref(f"v{self._count}", dtype, varying)
+
+    def const(self, value: float, dtype: str) -> Value:
+        return Value(self, Ref("", dtype, False, as_python(value, dtype)))
+
+    def define(self, op: str, args: tuple[Value, ...], dtype: str, attr: Any = None, varying: bool = False) -> Value:
+        refs = tuple([arg.ref for arg in args])
+        result = self._fresh(dtype, varying or any([ref.varying for ref in refs]))
+        self._block.append(Do(op, refs, result, attr))
+        return Value(self, result)
+
+    def perform(self, op: str, *args: Value, attr: Any = None) -> None:
+        self._block.append(Do(op, tuple(arg.ref for arg in args), None, attr))
+
+    def op(self, name: str, *operands: Value | float) -> Value:
+        dtype = next(operand.dtype for operand in operands[name == "where" :] if isinstance(operand, Value))
+        args = tuple([value if isinstance(value, Value) else self.const(value, dtype) for value in operands])
+        if name in self._library:
+            return self._library[name](*args)
+        return self.define(name, args, BOOL if name in COMPARISONS else dtype)
+
+    def argument(self, word: int, dtype: str = INT64) -> Value:
+        """Word `word` of the arguments, as an int64, a float64 or a pointer."""
+        return self.define("argument", (), dtype, attr=word)
+
+    def task(self) -> Value:
+        return self.define("task", (), INT64)
+
+    def lane(self) -> Value:
+        return self.define("lane", (), INT32, attr=0, varying=True)
+
+    def shared(self, dtype: str, count: int) -> Value:
+        """A pointer to memory that all lanes of a task see, once they have passed a `barrier`."""
+        return self.define("shared", (), f"*{dtype}", attr=count)
+
+    def barrier(self) -> None:
+        self.perform("barrier")
+
+    @contextmanager
+    def _inside(self, statement: Loop | When) -> Iterator[None]:
+        outer, self._block = self._block, statement.body
+        outer.append(statement)
+        yield
+        self._block = outer
+
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1, unroll: int = 1) -> Iterator[Value]:
+        """Yields the index once; what the `for` statement's body builds becomes the loop's body."""
+        dtype = next((bound.dtype for bound in (start, stop) if isinstance(bound, Value)), INT32)
+        first, end = (bound if isinstance(bound, Value) else self.const(bound, dtype) for bound in (start, stop))
+        index = self._fresh(dtype, False)
+        with self._inside(Loop(index, first.ref, end.ref, step, unroll)):
+            yield Value(self, index)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self._inside(When(condition.ref)):
+            yield

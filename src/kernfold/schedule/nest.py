@@ -1,0 +1,112 @@
+"""The loop nest, built once for both back ends."""
+
+from functools import reduce
+from typing import NamedTuple
+
+from kernfold.formula.dtypes import INT32, INT64, LARGEST, SMALLEST_NORMAL
+from kernfold.formula.node import Node
+from kernfold.problem.problem import Problem
+from kernfold.schedule.accumulators import ACCUMULATORS
+from kernfold.schedule.accumulators.base import Accumulator, Column
+from kernfold.schedule.body import Inputs, body_of
+from kernfold.schedule.interleave import interleave
+from kernfold.schedule.ir import Builder, Kernel, Library, Value
+from kernfold.schedule.plan import BLOCK, Plan, Schedule
+from kernfold.schedule.task import Task
+from kernfold.schedule.tiles import DirectColumns, StagedColumns
+
+
+class Program(NamedTuple):
+    """The kernel `fold`, then `merge` if it leaves partial results."""
+
+    kernels: list[Kernel]
+    record_bytes: int
+
+
+def workspace_bytes(record_bytes: int, plan: Plan) -> int:
+    return record_bytes * plan.batches * plan.row_blocks * (plan.splits + plan.schedule.split)
+
+
+def _is_normal(value: Value) -> Value:
+    size = abs(value)
+    return (size >= SMALLEST_NORMAL[value.dtype]) & (size <= LARGEST[value.dtype])
+
+
+class _Nest:
+    def __init__(self, problem: Problem, schedule: Schedule, library: Library, merging: bool) -> None:
+        self._body = body = body_of(problem)
+        self.task = task = Task(Builder(library), problem, schedule, merging)
+        self._row_values: dict[Node, Value] = {}
+        task.evaluate(body.per_row, self._row_values)
+        self.accumulators: list[Accumulator] = []
+        first_result = 0
+        for reduction, factor in zip(problem.reductions, body.row_factors, strict=True):
+            row_factor = None if factor is None else self._row_values[factor]
+            self.accumulators.append(ACCUMULATORS[type(reduction)](task, reduction, first_result, row_factor))
+            first_result += len(reduction.keep)
+
+    def _absorb(self, first: Value, position: Value, count: int, nodes: list[Node], inputs: Inputs) -> None:
+        """Evaluate `count` columns from `position` of the tile that starts at column `first`."""
+        chunk = []
+        base = first + position.cast(INT64)
+        for ahead in range(count):
+            column = base + ahead if ahead else base
+            known = self._columns.read(position, ahead, column)
+            self.task.evaluate(nodes, known, column)
+            chunk.append((column, known))
+        for accumulator, wanted in zip(self.accumulators, inputs, strict=True):
+            accumulator.absorb(
+                [Column(column, [[known[node] for node in nodes] for nodes in wanted]) for column, known in chunk]
+            )
+
+    def _settle(self) -> None:
+        for accumulator in self.accumulators:
+            accumulator.settle()
+
+    def visit_columns(self) -> None:
+        task, body, b = self.task, self._body, self.task.builder
+        self._columns = (StagedColumns if task.schedule.tile else DirectColumns)(task, body, self._row_values)
+        checks = [_is_normal(self._row_values[factor]) for factor in body.folded_factors]
+        may_be_fast = reduce(Value.__and__, checks) if checks else None
+        chunk = task.schedule.chunk
+
+        for first in b.loop(task.start, task.stop, self._columns.length):
+            count = (task.stop - first).at_most(self._columns.length).cast(INT32)
+            self._columns.prepare(first)
+            fast_count = count if may_be_fast is None else may_be_fast.where(count, 0)
+            chunked = fast_count & -chunk
+            for block in b.loop(0, chunked, BLOCK):
+                for position in b.loop(block, (block + BLOCK).at_most(chunked), chunk):
+                    self._absorb(first, position, chunk, body.fast_per_pair, body.fast)
+                self._settle()
+            if chunk > 1:
+                for position in b.loop(chunked, fast_count):
+                    self._absorb(first, position, 1, body.fast_per_pair, body.fast)
+                    self._settle()
+            if may_be_fast is not None:
+                for position in b.loop(fast_count, count):
+                    self._absorb(first, position, 1, body.exact_per_pair, body.exact)
+                    self._settle()
+
+    def kernel(self, name: str) -> Kernel:
+        schedule = self.task.schedule
+        code = interleave(self.task.builder.body, schedule.rows_per_lane, schedule.lanes)
+        return Kernel(name, schedule.lanes, self.task.layout.count, code)
+
+
+def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
+    fold = _Nest(problem, schedule, library, merging=False)
+    fold.visit_columns()
+    for accumulator in fold.accumulators:
+        if schedule.split:
+            accumulator.save()
+        else:
+            accumulator.finish()
+    kernels = [fold.kernel("fold")]
+    if schedule.split and fold.task.record_bytes:
+        merge = _Nest(problem, schedule, library, merging=True)
+        for accumulator in merge.accumulators:
+            accumulator.merge()
+            accumulator.finish()
+        kernels.append(merge.kernel("merge"))
+    return Program(kernels, fold.task.record_bytes)

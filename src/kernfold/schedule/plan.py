@@ -1,0 +1,189 @@
+"""Choose a schedule from the formula, the sizes and the machine: never from timings or the number of threads."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Final, NamedTuple
+
+from kernfold.formula.dtypes import FLOAT64, ITEMSIZE, index_dtype
+from kernfold.problem.batches import merged_batch_axes
+from kernfold.problem.problem import Extent, Problem
+from kernfold.problem.reductions import KMin, LogSumExp, Selection
+from kernfold.schedule.body import Body, body_of, words
+
+# Terms added plainly before a compensated step: at worst 31 roundings, under 16 eps.
+BLOCK: Final = 32
+
+_MAX_PARTIAL_BYTES: Final = 64 << 20
+
+_CPU_TASKS: Final = 256
+# In vector instructions: about 20 microseconds and 30 milliseconds.
+_CPU_SHORTEST_TASK: Final = 100_000
+_CPU_LONGEST_TASK: Final = 150_000_000
+
+_WARP: Final = 32
+_WARP_SCHEDULERS: Final = 4
+# In clock cycles.
+_GPU_TASK_START: Final = 400
+_GPU_SECOND_LAUNCH: Final = 12_000
+_GPU_MERGE_STEP: Final = 100
+_GPU_SHARED_BYTES: Final = 48 << 10
+_GPU_PREFERRED_SHARED_BYTES: Final = 16 << 10
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    """A CPU core."""
+
+    vector_bytes: int
+    registers: int
+
+
+@dataclass(frozen=True)
+class Multiprocessors:
+    """A GPU."""
+
+    count: int
+
+
+Machine = VectorUnit | Multiprocessors
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """With the problem, all that the code depends on. It changes speed and the order of sums, and nothing else."""
+
+    lanes: int
+    rows_per_lane: int
+    chunk: int  # columns evaluated together
+    tile: int  # columns staged in shared memory at once; 0 reads them where they are
+    longest_register_list: int  # a longer kmin list lives in memory
+    split: bool = False  # tasks leave partial results, which a second kernel merges
+    batch_rank: int = 1
+    index_dtype: str = "int32"
+
+    @property
+    def rows_per_task(self) -> int:
+        return self.lanes * self.rows_per_lane
+
+
+class Plan(NamedTuple):
+    """A task is one batch, one block of rows and one split of `span` columns."""
+
+    schedule: Schedule
+    batches: int
+    row_blocks: int
+    splits: int
+    span: int
+    task_cost: int  # instructions, roughly
+
+    @property
+    def tasks(self) -> int:
+        return self.batches * self.row_blocks * self.splits
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class _Work:
+    """Estimates, in instructions, of what one lane does."""
+
+    def __init__(self, body: Body, exp_cost: int) -> None:
+        reductions = body.reductions
+        self.scored = any(isinstance(reduction, LogSumExp) for reduction in reductions)
+        self.selects = any(isinstance(reduction, Selection) for reduction in reductions)
+        scores = sum(r.formulas[0].size for r in reductions if isinstance(r, LogSumExp))
+        self.per_pair = max(body.operations + body.result_words + exp_cost * (body.exponentials + scores) + scores, 1)
+        self.list_length = max((r.k for r in reductions if isinstance(r, KMin)), default=0)
+        self.insertion = (5 * self.list_length + 20) * body.result_words if self.list_length else 0
+        self.state_words = body.result_words * 2 * max(self.list_length, 1)
+
+    def warm_up(self, lanes: int, span: int) -> int:
+        """A kmin list starts empty, so its first columns mostly enter it on one lane or another."""
+        return min(span, 4 * lanes * self.list_length) * self.insertion
+
+    def most_splits(self, rows: int, cols: int) -> int:
+        return max(min(_MAX_PARTIAL_BYTES // max(2 * self.state_words * rows, 1), cols // BLOCK), 1)
+
+
+def _span(cols: int, splits: int) -> int:
+    return max(_ceil_div(_ceil_div(cols, splits), BLOCK), 1) * BLOCK
+
+
+def _largest_power_of_two(at_most: int, limit: int) -> int:
+    return 1 << (max(min(at_most, limit), 1).bit_length() - 1)
+
+
+def _cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -> Plan:
+    work = _Work(body, exp_cost=10)
+    lanes = unit.vector_bytes // ITEMSIZE[body.float_dtype]
+    copies = _largest_power_of_two(400 // (work.per_pair + work.state_words), unit.registers // 8)
+    if _ceil_div(rows, lanes * copies) * copies >= 2 * _ceil_div(rows, lanes):
+        copies = 1
+    chunk = _largest_power_of_two(200 // work.per_pair, 4) if work.scored else 1
+    row_blocks = _ceil_div(rows, lanes * copies)
+    groups = batches * row_blocks
+
+    whole = cols * work.per_pair * copies
+    worth_a_task = _CPU_SHORTEST_TASK + 4 * copies * work.warm_up(lanes, cols)
+    splits = min(_ceil_div(_CPU_TASKS, max(groups, 1)), whole // worth_a_task)
+    # Ctrl-C is served between tasks.
+    splits = max(splits, _ceil_div(whole, _CPU_LONGEST_TASK), 1)
+    span = _span(cols, min(splits, work.most_splits(groups * lanes * copies, cols)))
+    cost = copies * (min(span, cols) * work.per_pair + work.warm_up(lanes, min(span, cols)) + 100)
+    schedule = Schedule(lanes, copies, chunk, tile=0, longest_register_list=16)
+    return Plan(schedule, batches, row_blocks, max(_ceil_div(cols, span), 1), span, cost)
+
+
+def _gpu_schedules(body: Body, work: _Work) -> Iterator[Schedule]:
+    column_bytes = 4 * (words(body.column_values) + 3)
+    registers = body.row_words + work.state_words
+    copies = _largest_power_of_two(min(64 // max(registers, 1), 200 // work.per_pair), 4)
+    for lanes, rows_per_lane in ((4 * _WARP, copies), (_WARP, 1)):
+        budget = _GPU_PREFERRED_SHARED_BYTES if lanes > _WARP else _GPU_PREFERRED_SHARED_BYTES // 4
+        tile = max(_largest_power_of_two(budget // column_bytes, max(lanes * rows_per_lane, 128)), BLOCK)
+        if tile * (column_bytes + 32) > _GPU_SHARED_BYTES or not body.column_values:
+            tile = 0
+        chunk = _largest_power_of_two(min(640 // (work.per_pair * rows_per_lane), 256 // column_bytes + 1), 8)
+        yield Schedule(lanes, rows_per_lane, chunk, tile, longest_register_list=32)
+
+
+def _split_counts(most: int) -> Iterator[int]:
+    splits = 1
+    while splits <= most:
+        yield splits
+        splits += 1 + splits // 32
+
+
+def _gpu_plan(body: Body, gpu: Multiprocessors, batches: int, rows: int, cols: int) -> Plan:
+    work = _Work(body, exp_cost=30 if body.float_dtype == FLOAT64 else 1)
+    loads = _ceil_div(words(body.column_values), 4)
+    options = []
+    for schedule in _gpu_schedules(body, work):
+        copies, warps = schedule.rows_per_lane, schedule.lanes // _WARP
+        row_blocks = _ceil_div(rows, schedule.rows_per_task)
+        groups = max(batches * row_blocks, 1)
+        most = min(work.most_splits(groups * schedule.rows_per_task, cols), _ceil_div(256 * gpu.count, groups * warps))
+        for wanted in _split_counts(most):
+            span = _span(cols, wanted)
+            splits, columns = max(_ceil_div(cols, span), 1), min(span, cols)
+            cost = columns * (copies * work.per_pair + 2 * loads) + copies * work.warm_up(_WARP, columns)
+            # The busiest multiprocessor sets the time, and it takes a few warps to hide each other's stalls.
+            turns = _ceil_div(groups * splits, gpu.count) * warps / _WARP_SCHEDULERS
+            cycles = (cost + _GPU_TASK_START) * (turns + 1)
+            if splits > 1:
+                cycles += _GPU_SECOND_LAUNCH + splits * _GPU_MERGE_STEP * (1 + 4 * work.list_length)
+            options.append((cycles, Plan(schedule, batches, row_blocks, splits, span, cost)))
+    return min(options, key=lambda option: option[0])[1]
+
+
+def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:
+    body = body_of(problem)
+    batch_axes = merged_batch_axes(problem, extent)
+    sizes = (math.prod(extent.batch), extent.rows, extent.cols)
+    plan = _cpu_plan(body, machine, *sizes) if isinstance(machine, VectorUnit) else _gpu_plan(body, machine, *sizes)
+    schedule = replace(
+        plan.schedule, split=plan.splits > 1, batch_rank=len(batch_axes.lengths), index_dtype=index_dtype(extent.cols)
+    )
+    return plan._replace(schedule=schedule)

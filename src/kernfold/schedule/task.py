@@ -1,0 +1,149 @@
+"""Where a task is: its batch, rows and columns, and the memory that goes with them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from kernfold.formula.dtypes import FLOAT64, FLOATS, INT64, ITEMSIZE
+from kernfold.formula.node import COL, ROW, Node
+from kernfold.problem.problem import Problem
+from kernfold.schedule.arguments import ArgumentLayout
+from kernfold.schedule.ir import Builder, Value
+from kernfold.schedule.plan import Schedule
+
+
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    quotient = a / b
+    return quotient, a - quotient * b
+
+
+class Slots(NamedTuple):
+    """Values of each row in the workspace. One slot of all the task's rows is contiguous."""
+
+    start: Value
+    rows: int
+
+    def _locate(self, slot: Value | int) -> tuple[Value, int]:
+        if isinstance(slot, int):
+            return self.start, slot * self.rows
+        return self.start.advance(slot.cast(INT64) * self.rows), 0
+
+    def get(self, slot: Value | int) -> Value:
+        pointer, offset = self._locate(slot)
+        return pointer.load_lanes(offset)
+
+    def set(self, slot: Value | int, value: Value) -> None:
+        pointer, offset = self._locate(slot)
+        pointer.store_lanes(offset, value)
+
+
+class Section(NamedTuple):
+    """`length` slots in every record. Each task has a record."""
+
+    start: Value
+    length: int
+    rows: int
+
+    def of(self, record: Value) -> Slots:
+        return Slots(self.start.advance(record * (self.length * self.rows)), self.rows)
+
+
+class Task:
+    """A merging task stands after the last split of its rows, and has a record there."""
+
+    def __init__(self, builder: Builder, problem: Problem, schedule: Schedule, merging: bool) -> None:
+        self.builder = b = builder
+        self.schedule = schedule
+        self._problem = problem
+        self.layout = layout = ArgumentLayout(problem, schedule.batch_rank)
+        self.rows, self.cols, batches, row_blocks, self._splits, span = (
+            b.argument(layout.size(name)) for name in ("rows", "cols", "batches", "row_blocks", "splits", "span")
+        )
+        self._groups = batches * row_blocks
+        self._group = self.record = b.task()
+        self.start, self.stop = b.const(0, INT64), self.cols
+        if merging:
+            self.record = self._splits * self._groups + self._group
+        elif schedule.split:
+            split, self._group = _divmod(self.record, self._groups)
+            self.start = split * span
+            self.stop = (self.start + span).at_most(self.cols)
+        self._batch, row_block = _divmod(self._group, row_blocks)
+        row = row_block * schedule.rows_per_task + b.lane().cast(INT64)
+        # Lanes past the last row repeat it, so that only stores need a mask.
+        self._is_row = row < self.rows
+        self._row = row.at_most(self.rows - 1)
+        self._arrays = self._batch_pointers()
+        self.record_bytes = 0
+
+    def _batch_pointers(self) -> dict[int, Value]:
+        b, problem, layout = self.builder, self._problem, self.layout
+        pointers = {
+            slot: b.argument(layout.first_operand + slot, f"*{problem.operands[slot].dtype}")
+            for slot in problem.array_slots
+        }
+        rest = self._batch
+        for axis in range(self.schedule.batch_rank):
+            word = layout.batch_length(axis)
+            rest, position = (rest, rest) if axis == self.schedule.batch_rank - 1 else _divmod(rest, b.argument(word))
+            for stride_word, slot in enumerate(problem.array_slots, start=word + 1):
+                pointers[slot] = pointers[slot].advance(position * b.argument(stride_word))
+        return pointers
+
+    def _position(self, axes: Iterable[int], column: Value | None, outermost: Value | None = None) -> Value | None:
+        """The flat position along `axes` of the pairs of this task's rows and `column`."""
+        position = outermost
+        for axis in axes:
+            at, length = (self._row, self.rows) if axis == ROW else (column, self.cols)
+            assert at is not None
+            position = at if position is None else position * length + at
+        return position
+
+    def evaluate(self, nodes: Iterable[Node], known: dict[Node, Value], column: Value | None = None) -> None:
+        """Add the values of `nodes`, whose arguments are known or come earlier, to `known`."""
+        b = self.builder
+        points: dict[object, Value] = {}
+        for node in nodes:
+            if node.op == "const":
+                value = b.const(node.attr, node.dtype)
+            elif node.op == "number":
+                word = self.layout.first_operand + node.attr[0]
+                value = b.argument(word, FLOAT64 if node.dtype in FLOATS else INT64).cast(node.dtype)
+            elif node.op == "index":
+                value = column if node.attr == COL and column is not None else self._row
+            elif node.op == "element":
+                slot, axes, component, width = node.attr
+                if (slot, axes) not in points:
+                    position, start = self._position(axes, column), self._arrays[slot]
+                    points[slot, axes] = start if position is None else start.advance(position * width)
+                value = points[slot, axes].load(component)
+            elif node.op == "cast":
+                value = known[node.args[0]].cast(node.dtype)
+            else:
+                value = b.op(node.op, *(known[arg] for arg in node.args))
+            known[node] = value
+
+    def result_pointer(self, result: int, width: int, column: Value | None = None) -> Value:
+        """Where the `width` components of result number `result` go, for each row."""
+        _, dtype, _, axes = self._problem.results[result]
+        position = self._position(axes, column, self._batch)
+        assert position is not None
+        return self.builder.argument(self.layout.first_result + result, f"*{dtype}").advance(position * width)
+
+    def store(self, pointer: Value, component: int, value: Value) -> None:
+        pointer.store(component, value.cast(pointer.dtype[1:]), self._is_row)
+
+    def reserve(self, dtype: str, count: int) -> Section:
+        """Workspace for `count` values a row. A kernel and its merging kernel must reserve in the same order."""
+        rows = self.schedule.rows_per_task
+        records = self._groups * (self._splits + 1) if self.schedule.split else self._groups
+        workspace = self.builder.argument(self.layout.workspace, f"*{dtype}")
+        start = workspace.advance(records * (self.record_bytes // ITEMSIZE[dtype]))
+        self.record_bytes += count * rows * ITEMSIZE[dtype]
+        return Section(start, count, rows)
+
+    def split_records(self, unroll: int = 1) -> Iterator[Value]:
+        """A loop over the records that the splits of these rows left, in column order."""
+        for split in self.builder.loop(0, self._splits, unroll=unroll):
+            yield split * self._groups + self._group

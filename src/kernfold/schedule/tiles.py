@@ -1,0 +1,72 @@
+"""How a task gets the values of a column: straight from the operands, or from a tile in shared memory."""
+
+from collections import Counter
+from contextlib import nullcontext
+from typing import Final
+
+from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE
+from kernfold.formula.node import Node
+from kernfold.schedule.body import Body
+from kernfold.schedule.ir import Value
+from kernfold.schedule.task import Task
+
+_WIDEST_LOAD_BYTES: Final = 16
+
+
+class DirectColumns:
+    # Positions within a tile are 32-bit.
+    length = 1 << 30
+
+    def __init__(self, task: Task, body: Body, row_values: dict[Node, Value]) -> None:
+        self._task, self._body, self._row_values = task, body, row_values
+
+    def prepare(self, first: Value) -> None:
+        """Make the columns from `first` on available."""
+
+    def read(self, position: Value, ahead: int, column: Value) -> dict[Node, Value]:
+        """All that is known before the pair's own arithmetic. `column` is `position + ahead` within the tile."""
+        known = dict(self._row_values)
+        self._task.evaluate(self._body.per_column, known, column)
+        return known
+
+
+class StagedColumns(DirectColumns):
+    """Lanes compute one column each and share the results, packed so that one wide load fetches several."""
+
+    def __init__(self, task: Task, body: Body, row_values: dict[Node, Value]) -> None:
+        super().__init__(task, body, row_values)
+        self.length = task.schedule.tile
+        counts: Counter[str] = Counter()
+        self._places: dict[Node, tuple[str, int]] = {}
+        for node in body.column_values:
+            dtype = INT32 if node.dtype == BOOL else node.dtype
+            self._places[node] = dtype, counts[dtype]
+            counts[dtype] += 1
+        self._pitch = {}
+        for dtype, count in counts.items():
+            per_load = _WIDEST_LOAD_BYTES // ITEMSIZE[dtype]
+            self._pitch[dtype] = count if count <= 2 else -(-count // per_load) * per_load
+        self._tiles = {dtype: task.builder.shared(dtype, pitch * self.length) for dtype, pitch in self._pitch.items()}
+
+    def _entries(self, position: Value) -> dict[str, Value]:
+        return {dtype: tile.advance(position * self._pitch[dtype]) for dtype, tile in self._tiles.items()}
+
+    def prepare(self, first: Value) -> None:
+        task, b = self._task, self._task.builder
+        lanes = task.schedule.rows_per_task
+        b.barrier()
+        for round_start in b.loop(0, self.length, lanes, unroll=4):
+            position = round_start + b.lane()
+            with b.when(position < self.length) if self.length < lanes else nullcontext():
+                known = super().read(position, 0, (first + position.cast(INT64)).at_most(task.stop - 1))
+                entries = self._entries(position)
+                for node, (dtype, offset) in self._places.items():
+                    entries[dtype].store(offset, known[node].cast(dtype))
+        b.barrier()
+
+    def read(self, position: Value, ahead: int, column: Value) -> dict[Node, Value]:
+        known = dict(self._row_values)
+        entries = self._entries(position)
+        for node, (dtype, offset) in self._places.items():
+            known[node] = entries[dtype].load(ahead * self._pitch[dtype] + offset).cast(node.dtype)
+        return known
