@@ -74,13 +74,15 @@ class _Nest:
             count = (task.stop - first).at_most(self._columns.length).cast(INT32)
             self._columns.prepare(first)
             fast_count = count if may_be_fast is None else may_be_fast.where(count, 0)
-            chunked = fast_count & -chunk
-            for block in b.loop(0, chunked, BLOCK):
-                for position in b.loop(block, (block + BLOCK).at_most(chunked), chunk):
-                    self._absorb(first, position, chunk, body.fast_per_pair, body.fast)
+            # Chunks go in whole blocks, which keeps the bounds of the innermost loop constant.
+            in_blocks = fast_count & -BLOCK if chunk > 1 else fast_count
+            for block in b.loop(0, in_blocks, BLOCK):
+                length = BLOCK if chunk > 1 else (in_blocks - block).at_most(BLOCK)
+                for offset in b.loop(0, length, chunk):
+                    self._absorb(first, block + offset, chunk, body.fast_per_pair, body.fast)
                 self._settle()
             if chunk > 1:
-                for position in b.loop(chunked, fast_count):
+                for position in b.loop(in_blocks, fast_count):
                     self._absorb(first, position, 1, body.fast_per_pair, body.fast)
                     self._settle()
             if may_be_fast is not None:

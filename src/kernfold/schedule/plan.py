@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import FLOAT64, ITEMSIZE, index_dtype
@@ -23,6 +24,7 @@ _CPU_LONGEST_TASK: Final = 150_000_000
 
 _WARP: Final = 32
 _WARP_SCHEDULERS: Final = 4
+_GPU_TASKS_PER_MULTIPROCESSOR: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # In clock cycles.
 _GPU_TASK_START: Final = 400
 _GPU_SECOND_LAUNCH: Final = 12_000
@@ -149,33 +151,35 @@ def _gpu_schedules(body: Body, work: _Work) -> Iterator[Schedule]:
         yield Schedule(lanes, rows_per_lane, chunk, tile, longest_register_list=32)
 
 
-def _split_counts(most: int) -> Iterator[int]:
-    splits = 1
-    while splits <= most:
-        yield splits
-        splits += 1 + splits // 32
+@lru_cache(maxsize=256)
+def _gpu_options(body: Body) -> tuple[_Work, list[tuple[Schedule, int]]]:
+    """The schedules worth trying, each with its instructions for one column."""
+    work = _Work(body, exp_cost=30 if body.float_dtype == FLOAT64 else 1)
+    loads = _ceil_div(words(body.column_values), 4)
+    return work, [(each, each.rows_per_lane * work.per_pair + 2 * loads) for each in _gpu_schedules(body, work)]
 
 
 def _gpu_plan(body: Body, gpu: Multiprocessors, batches: int, rows: int, cols: int) -> Plan:
-    work = _Work(body, exp_cost=30 if body.float_dtype == FLOAT64 else 1)
-    loads = _ceil_div(words(body.column_values), 4)
-    options = []
-    for schedule in _gpu_schedules(body, work):
-        copies, warps = schedule.rows_per_lane, schedule.lanes // _WARP
+    work, options = _gpu_options(body)
+    best: tuple[float, Plan] | None = None
+    for schedule, column_cost in options:
         row_blocks = _ceil_div(rows, schedule.rows_per_task)
         groups = max(batches * row_blocks, 1)
-        most = min(work.most_splits(groups * schedule.rows_per_task, cols), _ceil_div(256 * gpu.count, groups * warps))
-        for wanted in _split_counts(most):
+        most = work.most_splits(groups * schedule.rows_per_task, cols)
+        filling = [tasks * gpu.count // groups for tasks in _GPU_TASKS_PER_MULTIPROCESSOR]
+        for wanted in sorted({1, *(min(splits, most) for splits in (2, 8, *filling) if splits)}):
             span = _span(cols, wanted)
-            splits, columns = max(_ceil_div(cols, span), 1), min(span, cols)
-            cost = columns * (copies * work.per_pair + 2 * loads) + copies * work.warm_up(_WARP, columns)
+            splits, columns = _ceil_div(cols, span) or 1, min(span, cols)
+            cost = columns * column_cost + schedule.rows_per_lane * work.warm_up(_WARP, columns)
             # The busiest multiprocessor sets the time, and it takes a few warps to hide each other's stalls.
-            turns = _ceil_div(groups * splits, gpu.count) * warps / _WARP_SCHEDULERS
+            turns = _ceil_div(groups * splits, gpu.count) * schedule.lanes / (_WARP * _WARP_SCHEDULERS)
             cycles = (cost + _GPU_TASK_START) * (turns + 1)
             if splits > 1:
                 cycles += _GPU_SECOND_LAUNCH + splits * _GPU_MERGE_STEP * (1 + 4 * work.list_length)
-            options.append((cycles, Plan(schedule, batches, row_blocks, splits, span, cost)))
-    return min(options, key=lambda option: option[0])[1]
+            if best is None or cycles < best[0]:
+                best = cycles, Plan(schedule, batches, row_blocks, splits, span, cost)
+    assert best is not None
+    return best[1]
 
 
 def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:

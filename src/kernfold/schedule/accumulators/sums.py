@@ -162,7 +162,9 @@ class LogSumExpAccumulator(Accumulator):
         shifts = [state.shift.get() for state in self._states]
         totals = [state.sums[0].value() for state in self._states]
         if self._averages:
-            values = [weighted.value() / totals[0] for weighted in self._states[0].sums[1:]]
+            # Over no columns the product is an empty sum.
+            divisor = (self.task.cols > 0).where(totals[0], 1)
+            values = [weighted.value() / divisor for weighted in self._states[0].sums[1:]]
         else:
             # In float64, because the two terms may cancel.
             logs = [self.builder.op("log", total.cast(FLOAT64)) for total in totals]

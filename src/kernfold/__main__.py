@@ -1,0 +1,5 @@
+"""`python -m kernfold`."""
+
+from kernfold.cli import main
+
+raise SystemExit(main())

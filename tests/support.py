@@ -1,0 +1,90 @@
+"""Dense float64 references. They use NumPy and torch alone, and nothing of kernfold's compiler."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import torch
+
+import kernfold as kf
+
+INF, NAN = float("inf"), float("nan")
+
+
+def random(*shape, seed=0, dtype=torch.float64, device="cpu", grad=False):
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return values.to(device, dtype).requires_grad_(grad)
+
+
+def clouds(m, n, d=3, **options):
+    return random(m, d, seed=1, **options), random(n, d, seed=2, **options)
+
+
+def exact(tensor):
+    """The same numbers in float64 on the CPU, still attached to autograd."""
+    return tensor.to("cpu", torch.float64)
+
+
+def lazy_sqdist(x, y):
+    return ((kf.rows(x) - kf.cols(y)) ** 2).sum(-1)
+
+
+def dense_sqdist(x, y):
+    return ((exact(x)[..., :, None, :] - exact(y)[..., None, :, :]) ** 2).sum(-1)
+
+
+def lazy_gauss(x, y):
+    return (-lazy_sqdist(x, y)).exp()
+
+
+def dense_gauss(x, y):
+    return (-dense_sqdist(x, y)).exp()
+
+
+def as_numpy(array):
+    return array.detach().cpu().numpy() if torch.is_tensor(array) else np.asarray(array)
+
+
+def assert_close(got, want, tolerance=None):
+    got, want = as_numpy(got), as_numpy(want)
+    assert got.shape == want.shape
+    if got.dtype.kind != "f":
+        np.testing.assert_array_equal(got, want)
+        return
+    tolerance = tolerance or (1e-5 if got.dtype == np.float32 else 1e-12)
+    np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def assert_same_derivatives(got, want, inputs, order=1, tolerance=None):
+    """Values, then randomly weighted derivatives up to `order`."""
+    assert_close(got, want, tolerance)
+    for level in range(order):
+        weight = random(*want.shape, seed=50 + level) - 0.3
+        got, want = (
+            torch.cat([exact(g).flatten() for g in _gradients(exact(value), inputs, weight)]) for value in (got, want)
+        )
+        single = any(each.dtype == torch.float32 for each in inputs)
+        assert_close(got, want, tolerance or (1e-4 if single else 1e-10))
+
+
+def _gradients(value, inputs, weight):
+    if not value.requires_grad:
+        return [torch.zeros_like(each) for each in inputs]
+    return torch.autograd.grad(value, inputs, weight, create_graph=True, materialize_grads=True)
+
+
+def run_python(code, *, check=True, **environment):
+    """Run `code` in a new interpreter; its imports can see this folder."""
+    path = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert not (check and done.returncode), done.stdout + done.stderr
+    return done

@@ -1,0 +1,140 @@
+import operator
+
+import numpy as np
+import pytest
+import torch
+from programs import ELEMENTWISE
+from support import INF, NAN, as_numpy, assert_close, assert_same_derivatives, clouds, exact
+
+import kernfold as kf
+from kernfold.formula.ops import OPS
+
+SPECIALS = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1e-42, 1e30, -1e30, INF, -INF, NAN]
+
+
+def test_every_primitive_has_a_program():
+    only_in_derivatives = {"rsqrt_or_zero", "shifted_exp"}
+    assert set(ELEMENTWISE) == set(OPS) - only_in_derivatives
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_values_and_gradients(name, device, dtype):
+    x, y = clouds(19, 45, 2, dtype=dtype, device=device, grad=True)
+    lazy = ELEMENTWISE[name](kf.rows(x), kf.cols(y))
+    dense = ELEMENTWISE[name](exact(x)[:, None], exact(y)[None])
+    assert lazy.shape == dense.shape and lazy.dtype == dtype
+    assert_close(lazy.dense(), dense)
+    assert_same_derivatives(lazy.sum(axis=1), dense.sum(1), [x, y], order=2 if dtype == torch.float64 else 1)
+
+
+def _error_in_eps(function, reference, values, device):
+    got = as_numpy(function(kf.cols(torch.as_tensor(values, device=device))).dense())[0]
+    want = reference(values.astype(np.longdouble))
+    return np.abs((got - want) / want) / np.finfo(values.dtype).eps
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+class TestErrorBounds:
+    """The bounds that docs/accuracy.md states."""
+
+    def test_exp(self, precision, device):
+        limits = np.log([np.finfo(precision).tiny * 1.001, np.finfo(precision).max / 1.001])
+        x = np.concatenate([np.linspace(*limits, 100_001), np.linspace(-1, 1, 100_001)]).astype(precision)
+        assert (_error_in_eps(kf.exp, np.exp, x, device) <= 3 + np.abs(x)).all()
+
+    def test_log(self, precision, device):
+        info = np.finfo(precision)
+        x = np.concatenate([np.geomspace(info.smallest_subnormal, info.max / 2, 100_000), np.linspace(0.5, 2, 99_999)])
+        assert _error_in_eps(kf.log, np.log, x.astype(precision), device).max() <= 2
+
+    @pytest.mark.parametrize("name", ["sin", "cos"])
+    def test_sine_and_cosine(self, precision, device, name):
+        near_zeros = np.arange(1, 50_000) * np.pi / 2
+        x = np.concatenate([np.linspace(-50, 50, 100_000), np.geomspace(1e-30, 1e30, 100_000), near_zeros])
+        assert _error_in_eps(getattr(kf, name), getattr(np, name), x.astype(precision), device).max() <= 3
+
+    @pytest.mark.parametrize("exponent", [0.3, -0.7, 2.25, -9.1, 100.0])
+    def test_power(self, precision, device, exponent):
+        octaves = 0.98 * np.finfo(precision).maxexp / max(abs(exponent), 1)
+        x = (2 ** np.linspace(-octaves, octaves, 100_000)).astype(precision)
+        error = _error_in_eps(lambda v: v**exponent, lambda v: v ** precision(exponent), x, device)
+        assert error.max() <= 3 + abs(exponent)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sin", "cos", "abs"])
+def test_special_values_of_functions(name, device, dtype):
+    x = torch.tensor(SPECIALS, dtype=dtype, device=device)
+    zero = torch.zeros(2, dtype=dtype, device=device)
+    lazy = getattr(kf, name)(kf.rows(x) - kf.cols(zero))
+    want = getattr(torch, name)(exact(x)).to(dtype)
+    assert_close(lazy.dense()[:, 0], want)
+    assert_close(lazy.sum(axis=1), 2 * want)
+
+
+@pytest.mark.parametrize("function", [operator.pow, operator.truediv, operator.lt, operator.ge, operator.ne])
+def test_special_values_of_operators(function, device, dtype):
+    x = torch.tensor(SPECIALS, dtype=dtype, device=device)
+    got = function(kf.rows(x), kf.cols(x)).dense()
+    with np.errstate(all="ignore"):
+        want = function(as_numpy(exact(x))[:, None], as_numpy(exact(x))).astype(as_numpy(got).dtype)
+    assert_close(got, want, 1e-4 if dtype == torch.float32 else None)
+
+
+def test_exp_is_one_at_zero_and_never_above_it_for_negative_arguments(device, dtype):
+    x = torch.cat([torch.zeros(1), -torch.logspace(-40, 0, 100_000)]).to(device, dtype)
+    values = kf.cols(x).exp().dense()
+    assert values[0, 0] == 1 and values.max() == 1
+
+
+def test_an_underflow_never_becomes_anything_larger(device, dtype):
+    x = -torch.logspace(1.9, 30, 20_000, dtype=dtype, device=device)
+    got, want = exact(kf.cols(x).exp().dense()[0]), exact(x).exp()
+    assert (got >= 0).all() and (got <= 1.001 * want + 2 * torch.finfo(dtype).tiny * torch.finfo(dtype).eps).all()
+
+
+def test_comparisons_see_correctly_rounded_quotients_and_roots(device, dtype):
+    """A reciprocal or an approximate root would move pairs across the boundary."""
+    n = torch.arange(1, 200, dtype=dtype, device=device)
+    for divisor in (41, 47, 49, 55):
+        assert (kf.rows(n) * kf.cols(n) / divisor == 1).sum() == (n[:, None] * n == divisor).sum()
+    assert_close((((kf.rows(n) * kf.cols(n)).sqrt() == kf.rows(n)) * 1.0).sum(axis=1), torch.ones(199))
+
+
+@pytest.mark.parametrize("scale", [1e-41, 3e38, 0.0, INF, NAN])
+def test_a_divisor_whose_reciprocal_is_out_of_range(scale, device):
+    size = scale if 0 < scale < INF else 1.0
+    x, y = clouds(5, 70, 1, dtype=torch.float32, device=device)
+    x = x * size
+    got = (kf.rows(x) * kf.cols(y) / scale).sum(axis=1)
+    assert_close(got, exact((x[:, None] * y).cpu() / torch.tensor(scale)).sum(1), 1e-3)
+
+
+def test_integers_and_booleans(device):
+    labels = torch.tensor([3, -1, 3, 2**40, 0], device=device)
+    small, mask = labels[:3].int(), labels > 0
+    programs = [
+        lambda a, b, m: (a == b) & m,
+        lambda a, b, m: abs(a - b) * 3 + m,
+        lambda a, b, m: (-a) ** 2 * m - b,
+        lambda a, b, m: torch.where(m, a, 7) / (b + 9),
+    ]
+    for program in programs:
+        lazy, dense = (
+            program(kf.rows(small), kf.cols(labels), kf.cols(mask)),
+            program(small[:, None], labels[None], mask[None]),
+        )
+        assert lazy.dense().dtype == dense.dtype and lazy.sum(axis=1).dtype == dense.sum(1).dtype
+        assert_close(lazy.dense(), dense)
+        assert_close(lazy.sum(axis=1), dense.sum(1))
+    gaps = kf.rows(labels) - kf.cols(labels)
+    assert_close(gaps.max(axis=1), labels + 1)
+    assert_close(gaps.argmin(axis=0), torch.ones(5, dtype=torch.int64))
+
+
+def test_indices_make_masks(device):
+    x, y = clouds(40, 50, 1, device=device)
+    i, j = kf.row_index(40), kf.col_index(50)
+    got = kf.where(i < j, (kf.rows(x) * kf.cols(y)).sum(-1), 0)
+    assert_close(got.sum(axis=1), (x @ y.T).triu(1).sum(1))
+    assert_close(got.sum(axis=0), (x @ y.T).triu(1).sum(0))
+    assert_close((kf.row_index(1) + 2 * j).dense(), 2 * np.arange(50)[None])

@@ -1,0 +1,195 @@
+import numpy as np
+import pytest
+import torch
+from support import (
+    INF,
+    NAN,
+    as_numpy,
+    assert_close,
+    clouds,
+    dense_gauss,
+    dense_sqdist,
+    exact,
+    lazy_gauss,
+    lazy_sqdist,
+    random,
+)
+
+import kernfold as kf
+
+# Around the edges of vectors, chunks, blocks, tiles and tasks.
+SIZES = [(1, 1), (1, 33), (2, 7), (15, 31), (17, 32), (63, 129), (65, 511), (129, 513), (513, 1025), (2100, 2500)]
+# Few rows against many columns, which are split between tasks.
+SPLIT_SIZES = [(3, 200_001), (600, 20_011)]
+
+
+def _check_all(scores, dense, values, k):
+    assert_close(scores.sum(axis=-1), dense.sum(-1))
+    assert_close(scores.logsumexp(axis=-1), dense.logsumexp(-1))
+    assert_close(scores.softmax(axis=-1) @ values, dense.softmax(-1) @ exact(values))
+    for name in ("min", "max", "argmin", "argmax"):
+        assert_close(getattr(scores, name)(axis=-1), getattr(np, name)(as_numpy(dense), axis=-1))
+    order = np.argsort(as_numpy(dense), axis=-1, kind="stable")[..., :k]
+    smallest, indices = scores.kmin(k, axis=-1)
+    assert indices.dtype == torch.int64
+    assert_close(indices, order)
+    assert_close(smallest, np.take_along_axis(as_numpy(dense), order, axis=-1))
+
+
+@pytest.mark.parametrize(("m", "n"), SIZES + SPLIT_SIZES)
+def test_every_reduction_at_every_size(m, n, device, dtype):
+    # On a grid, distances are exact in either precision and ties are frequent.
+    x, y = ((16 * points).round() / 16 for points in clouds(m, n, dtype=dtype, device=device))
+    _check_all(lazy_sqdist(x, y), dense_sqdist(x, y), random(n, 2, dtype=dtype, device=device), min(5, n))
+
+
+@pytest.mark.parametrize(("m", "n"), SPLIT_SIZES)
+def test_few_rows_are_split_along_the_columns(m, n, device):
+    plan = kf.explain(lazy_gauss(*clouds(m, n, device=device)), axis=1)
+    assert "merged in order" in plan
+
+
+@pytest.mark.parametrize("k", [1, 16, 17, 32, 33, 150])
+@pytest.mark.parametrize(("m", "n"), [(70, 150), (2, 3_000_000)])
+def test_kmin_for_short_and_long_lists(k, m, n, device):
+    x, y = ((64 * points).round() for points in clouds(m, n, 2, dtype=torch.float32, device=device))
+    want = dense_sqdist(x, y).sort(dim=1, stable=True)
+    values, indices = lazy_sqdist(x, y).kmin(k, axis=1)
+    assert_close(values, want.values[:, :k])
+    assert_close(indices, want.indices[:, :k])
+
+
+@pytest.mark.parametrize("axis", [1, 2, -3])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_batches_trailing_axes_and_either_pair_axis(axis, keepdims, device):
+    x, y = random(2, 9, 3, device=device), random(11, 3, seed=1, device=device)
+    lazy, dense = kf.rows(x) * kf.cols(y), exact(x)[:, :, None] * exact(y)
+    for name in ("sum", "min", "max", "argmin", "argmax"):
+        want = getattr(np, name)(as_numpy(dense), axis=axis, keepdims=keepdims)
+        assert_close(getattr(lazy, name)(axis=axis, keepdims=keepdims), want)
+    assert_close(lazy.logsumexp(dim=axis, keepdim=keepdims), dense.logsumexp(axis, keepdim=keepdims))
+    assert_close(lazy.softmax(axis).dense(), dense.softmax(axis))
+    for got, want in zip(lazy.kmin(4, axis=axis), dense.topk(4, dim=axis, largest=False), strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize("axis", [None, (1, 2), (0, 1), (2, 3), (0, 2, 3)])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_sums_over_several_axes(axis, keepdims, device):
+    x, y = random(2, 9, 3, device=device), random(11, 3, seed=1, device=device)
+    want = as_numpy(x[:, :, None] * y).sum(axis=axis, keepdims=keepdims)
+    assert_close((kf.rows(x) * kf.cols(y)).sum(axis=axis, keepdims=keepdims), want)
+
+
+@pytest.mark.parametrize(
+    ("x_batch", "y_batch", "b_batch"),
+    [((4,), (4,), (4,)), ((3, 1), (1, 4), ()), ((), (), (2, 3)), ((2, 1, 3), (2, 4, 3), (4, 1)), ((70_000,), (), ())],
+)
+def test_batch_axes_broadcast(x_batch, y_batch, b_batch, device):
+    x, y = random(*x_batch, 3, 2, device=device), random(*y_batch, 5, 2, seed=1, device=device)
+    b = random(*b_batch, 5, 2, seed=2, device=device)
+    assert_close(lazy_gauss(x, y) @ b, dense_gauss(x, y) @ exact(b))
+    assert_close(lazy_gauss(x, y).dense(), dense_gauss(x, y))
+
+
+def test_batches_with_split_columns(device):
+    x, y = ((16 * random(*shape, device=device)).round() for shape in [(2, 1, 2, 2), (3, 100_000, 2)])
+    assert "merged in order" in kf.explain(lazy_sqdist(x, y), axis=-1)
+    _check_all(lazy_sqdist(x, y) / 64, dense_sqdist(x, y) / 64, random(100_000, 1, device=device), 3)
+
+
+def test_products_on_either_side(device):
+    x, y = clouds(9, 11, device=device)
+    lazy, dense = lazy_gauss(x, y), dense_gauss(x, y)
+    for pair in [(lazy, dense), (lazy.softmax(0), dense.softmax(0)), (lazy.softmax(1), dense.softmax(1))]:
+        for shape in [(11,), (11, 1), (11, 70)]:
+            b = random(*shape, device=device)
+            assert_close(pair[0] @ b, pair[1] @ exact(b))
+        for shape in [(9,), (4, 9), (2, 4, 9)]:
+            a = random(*shape, device=device)
+            assert_close(a @ pair[0], exact(a) @ pair[1])
+        assert_close(pair[0].T @ x, pair[1].T @ exact(x))
+
+
+def test_softmax_times_values_is_one_pass(device):
+    x, y = clouds(9, 11, device=device)
+    assert "softmax-weighted sum" in kf.explain(lazy_sqdist(x, y).softmax(1), times=y)
+    assert "softmax-weighted sum" in kf.explain(lazy_sqdist(x, y).softmax(0).T, times=x)
+
+
+def test_an_array_beside_its_own_transpose(device):
+    u = random(40, device=device)
+    assert_close((kf.rows(u) - 2 * kf.rows(u).T) @ u, (u[:, None] - 2 * u) @ u)
+
+
+@pytest.mark.parametrize("width", [0, 1, 40, 450])
+def test_wide_points(width, device):
+    x, y = clouds(37, 41, width, dtype=torch.float32, device=device)
+    assert_close(lazy_sqdist(x, y).sum(axis=1), dense_sqdist(x, y).sum(1))
+
+
+@pytest.mark.parametrize("n", [5, 100, 200_000])
+def test_special_values_as_in_dense_code(n, device, dtype):
+    huge = torch.finfo(dtype).max
+    rows = [
+        {0: NAN},
+        {n - 1: NAN, n - 2: NAN},
+        {1: INF},
+        {1: INF, n - 1: -INF},
+        {n // 2: -INF, 3: -INF},
+        {2: huge},
+        {0: -huge},
+        {0: -0.0, 1: 0.0, 2: -0.0},
+    ]
+    matrix = random(len(rows) + 4, n, dtype=dtype)
+    for row, entries in enumerate(rows):
+        for column, value in entries.items():
+            matrix[row, column] = value
+    matrix[-4:] = torch.tensor([-INF, INF, NAN, -1e30], dtype=dtype)[:, None]
+    lazy = kf.cols(torch.zeros(n, dtype=dtype, device=device)) + matrix.to(device)
+    _check_all(lazy, exact(matrix), random(n, 1, dtype=dtype, device=device), 4)
+
+
+def test_a_row_masked_with_the_lowest_float_has_a_uniform_softmax(device, dtype):
+    x, y = clouds(4, 50, dtype=dtype, device=device)
+    scores = kf.where(kf.row_index(4) == 2, torch.finfo(dtype).min, -lazy_sqdist(x, y))
+    assert_close((scores.softmax(1) @ y)[2], y.mean(0))
+
+
+@pytest.mark.parametrize("slope", [1e-3, 0.7, 30.0, 1e12])
+def test_scores_that_keep_rising(slope, device):
+    """The shift of a log-sum-exp trails the scores, so here it is raised again and again."""
+    y = slope * torch.arange(5000, dtype=torch.float32, device=device)
+    x = torch.tensor([1.0, -1.0, 0.5], device=device)
+    lazy, dense = kf.rows(x) * kf.cols(y), exact(x)[:, None] * exact(y)
+    values = random(5000, dtype=torch.float32, device=device)
+    assert_close(lazy.logsumexp(1), dense.logsumexp(1), 2e-6)
+    assert_close(lazy.softmax(1) @ values, dense.softmax(1) @ exact(values), 2e-6)
+
+
+def test_empty_axes(device):
+    x, y = clouds(5, 0, device=device)
+    assert_close(lazy_gauss(x, y).sum(axis=1), torch.zeros(5))
+    assert_close(lazy_gauss(x, y).logsumexp(axis=1), torch.full((5,), -INF))
+    assert_close(lazy_gauss(x, y) @ y, torch.zeros(5, 3))
+    assert_close(lazy_gauss(x, y).softmax(1) @ y, torch.zeros(5, 3))
+    assert lazy_gauss(x, y).min(axis=0).shape == (0,)
+    assert lazy_gauss(x, y).dense().shape == (5, 0)
+    assert lazy_gauss(x[None][:0], x).sum(axis=1).shape == (0, 5)
+
+
+def test_a_formula_of_one_axis_or_none(device):
+    x = random(6, 2, device=device)
+    assert_close((kf.rows(x) ** 2).sum(axis=1), x**2)
+    assert_close((kf.rows(x) ** 2).sum(axis=0), (x**2).sum(0, keepdim=True))
+    assert_close((kf.rows(x) + 0 * kf.cols(x) ** 0).sum(axis=1), 6 * x)
+    assert_close(kf.cols(x[:1]).exp().argmin(axis=1), torch.zeros(1, 2, dtype=torch.int64))
+
+
+def test_a_deep_formula_with_hundreds_of_numbers(device):
+    """On the GPU they do not fit among a kernel's parameters."""
+    x, y = clouds(5, 7, device=device)
+    lazy, dense = lazy_sqdist(x, y), dense_sqdist(x, y)
+    for step in range(600):
+        lazy, dense = abs(lazy - step / 1000), abs(dense - step / 1000)
+    assert_close(lazy.sum(axis=1), dense.sum(1))
