@@ -68,8 +68,11 @@ class Job:
         return [d2.kmin(NEIGHBOURS, axis=1)[1]] if self.work == "k-NN" else self._product(d2, x, y, b)
 
     def pykeops(self, x, y, b):
+        import pykeops
         from pykeops.torch import LazyTensor
 
+        # Left to itself, pykeops sends host tensors through a GPU if there is one.
+        pykeops.config.gpu_available = x.is_cuda
         d2 = ((LazyTensor(x[:, None, :]) - LazyTensor(y[None, :, :])) ** 2).sum(-1)
         if self.work == "log-sum-exp":
             return [_scores(d2).logsumexp(dim=1)]

@@ -109,6 +109,14 @@ def test_a_divisor_whose_reciprocal_is_out_of_range(scale, device):
     assert_close(got, exact((x[:, None] * y).cpu() / torch.tensor(scale)).sum(1), 1e-3)
 
 
+@pytest.mark.parametrize("numerator", [1.0, 3e-9, 1e-30, 1e30, 0.0])
+def test_a_number_over_divisors_of_any_size(numerator, device):
+    x = torch.cat([torch.logspace(-44, 38.5, 2000), torch.tensor(SPECIALS)]).to(device)
+    got = (numerator / (kf.rows(x) * kf.cols(torch.tensor([1.0, 1.0], device=device)))) @ torch.ones(2, device=device)
+    want = 2 * (torch.tensor(numerator).double() / exact(x)).float()
+    np.testing.assert_allclose(as_numpy(got), as_numpy(want), rtol=4e-7, atol=1e-44)
+
+
 def test_integers_and_booleans(device):
     labels = torch.tensor([3, -1, 3, 2**40, 0], device=device)
     small, mask = labels[:3].int(), labels > 0

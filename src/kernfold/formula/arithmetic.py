@@ -21,6 +21,9 @@ from kernfold.formula.node import COMPARISONS, PAIR, Node, apply
 
 LOG2_E: Final = math.log2(math.e)
 
+# `moderate_div` is a cheaper `rough_div`, for a numerator that stays normal when multiplied or divided by this.
+MODERATE: Final = 2.0**64
+
 _ON_BOOLEANS: Final = {"add": "or", "mul": "and"}
 
 
@@ -59,7 +62,10 @@ def _whole_power(base: Node, exponent: int) -> Node:
 
 
 def _rough(op: str, fast: bool, *args: Node) -> Node:
-    return apply(f"rough_{op}" if fast and args[0].dtype == FLOAT32 else op, *args)
+    if not fast or args[0].dtype != FLOAT32:
+        return apply(op, *args)
+    is_reciprocal = op == "div" and args[0].op == "const" and args[0].attr == 1
+    return apply("moderate_div" if is_reciprocal else f"rough_{op}", *args)
 
 
 def _power(base: Node, exponent: float, fast: bool) -> Node:
@@ -102,7 +108,7 @@ class Arithmetic:
     def __init__(self, roots: Sequence[Node]) -> None:
         self._exact: dict[Node, Node] = {}
         self._fast: dict[Node, Scaled] = {}
-        self._folded: set[Node] = set()
+        self._must_be_normal: dict[Node, list[Node]] = {}
         for node in graph.walk(roots):
             exact = _instructions(node, [self._exact[arg] for arg in node.args], False) if node.args else node
             self._exact[node] = exact
@@ -116,14 +122,14 @@ class Arithmetic:
         return self._fast[node].value()
 
     def folded_factors(self, fast_roots: Sequence[Node]) -> list[Node]:
-        """The merged factors in fast forms. These forms hold only while each is a normal floating-point number."""
-        return [node for node in graph.walk(fast_roots) if node in self._folded]
+        """Values that are the same for all pairs. The fast forms hold only while each is a normal number."""
+        return [factor for node in graph.walk(fast_roots) for factor in self._must_be_normal.get(node, ())]
 
     def _rescaled(self, value: Scaled, op: str, factor: Node) -> Scaled:
         if value.scale is None and op == "mul":
             return Scaled(value.core, factor)
         scale = apply(op, 1 if value.scale is None else value.scale, factor)
-        self._folded.add(scale)
+        self._must_be_normal[scale] = [scale]
         return Scaled(value.core, scale)
 
     def _lower_fast(self, node: Node) -> Scaled:
@@ -136,6 +142,11 @@ class Arithmetic:
                 return self._rescaled(first, node.op, last.core)
             if node.op == "mul" and not first.core.depends:
                 return self._rescaled(last, "mul", first.core)
+            if node.op == "div" and node.dtype == FLOAT32 and not first.core.depends:
+                quotient = apply("moderate_div", first.core, last.value())
+                if first.core is not graph.const(1, FLOAT32):
+                    self._must_be_normal[quotient] = [first.core * MODERATE, first.core * (1 / MODERATE)]
+                return Scaled(quotient)
             if node.op == "exp":
                 return Scaled(apply("exp2", self._rescaled(first, "mul", graph.const(LOG2_E, node.dtype)).value()))
         return Scaled(_instructions(node, [arg.value() for arg in args], True))

@@ -50,4 +50,4 @@ def inspect(array: np.ndarray) -> ArrayInfo:
     dtype = _NAMES.get(array.dtype)
     if dtype is None:
         raise unsupported_dtype(array.dtype)
-    return ArrayInfo(NUMPY, array.shape, dtype)
+    return NUMPY, array.shape, dtype

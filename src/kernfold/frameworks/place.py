@@ -1,7 +1,7 @@
 """A place is one framework on one device. There is one object for each, so they compare by identity."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernfold.formula.dtypes import FLOAT64, ITEMSIZE
 from kernfold.formula.node import Shape
@@ -54,13 +54,8 @@ class Place:
         return launch_for(problem, extent, gpu).run(operands, self)
 
 
-class ArrayInfo(NamedTuple):
-    place: Place
-    shape: Shape
-    dtype: str
-
-    def __str__(self) -> str:
-        return f"{self.dtype} of shape {self.shape} ({self.place})"
+# An array's place, shape and dtype.
+ArrayInfo = tuple[Place, Shape, str]
 
 
 def unsupported_dtype(dtype: object) -> TypeError:

@@ -25,12 +25,12 @@ class _TorchPlace(Place):
     framework = "torch"
     scalars_are_weak = True
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.gpu = device.index if device.type == "cuda" else None
+    def __init__(self, gpu: int | None) -> None:
+        self.gpu = gpu
+        self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _place, (self._device,)
+        return _place, (self.gpu,)
 
     def packed(self, array: Any) -> Any:
         return (array.resolve_neg() if array.is_neg() else array).contiguous()
@@ -83,10 +83,8 @@ class _TorchPlace(Place):
 
 
 @cache
-def _place(device: torch.device) -> _TorchPlace:
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"Cannot compute on a tensor on {device}. Move it to the CPU or to a CUDA device.")
-    return _TorchPlace(device)
+def _place(gpu: int | None) -> _TorchPlace:
+    return _TorchPlace(gpu)
 
 
 def inspect(tensor: torch.Tensor) -> ArrayInfo:
@@ -95,4 +93,6 @@ def inspect(tensor: torch.Tensor) -> ArrayInfo:
         raise unsupported_dtype(tensor.dtype)
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("Cannot take a sparse or nested tensor. Convert it to an ordinary dense tensor first.")
-    return ArrayInfo(_place(tensor.device), tuple(tensor.shape), dtype)
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise ValueError(f"Cannot compute on a tensor on {tensor.device}. Move it to the CPU or to a CUDA device.")
+    return _place(None if tensor.is_cpu else tensor.get_device()), (*tensor.shape,), dtype

@@ -10,7 +10,7 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
 from kernfold.lazy.layout import Layout
-from kernfold.lazy.terms import Term
+from kernfold.lazy.terms import Step, Term
 from kernfold.lazy.translate import Request, Steps, translate
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.reductions import LogSumExp
@@ -48,20 +48,19 @@ def _softmax_weights(term: Term, device: object) -> Term:
 
 
 def _flatten(formulas: Sequence[Term], device: object) -> tuple[Steps, list[Term]]:
+    """The steps, breadth first, and the term of each."""
     order = list(formulas)
     positions = {term: position for position, term in enumerate(order)}
-    steps = []
+    steps: list[Step | int] = []
     for term in order:
         if term.step[0] == "softmax":
             term = _softmax_weights(term, device)  # noqa: PLW2901
-        entry: list[Any] = [term.step]
+        steps.append(term.step)
         for arg in term.args:
-            position = positions.get(arg)
-            if position is None:
-                position = positions[arg] = len(order)
+            if arg not in positions:
+                positions[arg] = len(order)
                 order.append(arg)
-            entry.append(position)
-        steps.append(tuple(entry))
+            steps.append(positions[arg])
     return tuple(steps), order
 
 
@@ -74,9 +73,11 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
     leaves = [order[source] for source in sources]
     for slot in problem.array_slots:
         leaf = leaves[slot]
-        if (now := frameworks.inspect(leaf.held)) != leaf.info:
+        if frameworks.inspect(leaf.held) != leaf.info:
+            home, shape, dtype = leaf.info
             raise ValueError(
-                f"An array was {leaf.info} when the formula was built and is now {now}. Build the formula again."
+                f"An array that was {dtype} of shape {shape} ({home}) when the formula was built has changed its "
+                "shape, dtype or device since. Build the formula again."
             )
     rows, cols = (layout.rows, layout.cols) if request.pair_axis == COL else (layout.cols, layout.rows)
     extent = Extent(layout.batch, rows, cols, tuple([leaf.layout.batch for leaf in leaves]))

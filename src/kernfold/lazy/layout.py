@@ -25,11 +25,6 @@ class Layout(NamedTuple):
     def row_axis(self) -> int:
         return len(self.batch)
 
-    @property
-    def long_axes(self) -> Axes:
-        """The pair axes that an array of this layout varies along."""
-        return (ROW,) * (self.rows != 1) + (COL,) * (self.cols != 1)
-
     def length(self, pair_axis: int) -> int:
         return self.rows if pair_axis == ROW else self.cols
 
@@ -51,7 +46,25 @@ def plain_layout(shape: Shape, trailing: int) -> Layout:
 
 
 @lru_cache(maxsize=1024)
+def points_layout(shape: Shape, axis: int, pair_axis: int) -> Layout:
+    """An array whose `axis` is laid along a pair axis."""
+    at = 0 if axis == -2 and len(shape) == 1 else axis_position(axis, shape)
+    rows, cols = (shape[at], 1) if pair_axis == ROW else (1, shape[at])
+    return Layout(shape[:at], rows, cols, shape[at + 1 :])
+
+
+@lru_cache(maxsize=1024)
+def summed_layout(layout: Layout, axes: Axes, keepdims: bool) -> Layout:
+    """`axes` count from the first trailing axis."""
+    kept = (1 if axis in axes else length for axis, length in enumerate(layout.value) if keepdims or axis not in axes)
+    return layout.with_value(tuple(kept))
+
+
+@lru_cache(maxsize=1024)
 def broadcast_layouts(first: Layout, second: Layout, doing: str) -> Layout:
+    if first == second:
+        return first
+
     def refuse(reason: str) -> ValueError:
         return ValueError(f"Cannot {doing} arrays of shapes {first.shape} and {second.shape}: {reason}")
 
@@ -79,13 +92,15 @@ def broadcast_layouts(first: Layout, second: Layout, doing: str) -> Layout:
 
 
 def whole_number(value: Any, name: str) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     return operator.index(value)
 
 
 def axis_position(axis: Any, shape: Shape) -> int:
-    position = axis if type(axis) is int else whole_number(axis, "axis")
+    position = whole_number(axis, "axis")
     if not -len(shape) <= position < len(shape):
         remedy = f"Choose one from {-len(shape)} to {len(shape) - 1}." if shape else "Pass an array with an axis."
         raise ValueError(f"There is no axis {position} in an array of shape {shape}. {remedy}")

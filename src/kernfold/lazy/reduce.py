@@ -1,14 +1,17 @@
 """Reductions of terms: their checks, and results shaped as dense code shapes them."""
 
+from functools import lru_cache
 from typing import Any, Final
 
+import numpy as np
+
 from kernfold.formula.dtypes import BOOL, FLOATS
-from kernfold.formula.node import COL, ROW
+from kernfold.formula.node import COL, ROW, Shape
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.totals import total_to_shape
 from kernfold.lazy import terms
 from kernfold.lazy.calls import Call, prepare
-from kernfold.lazy.layout import Layout, axis_position, broadcast_layouts, pair_axis, whole_number
+from kernfold.lazy.layout import Layout, axis_position, pair_axis, points_layout, whole_number
 from kernfold.lazy.terms import Term
 from kernfold.lazy.translate import Request
 from kernfold.problem.reductions import Dense, KMin, LogSumExp, Max, Min, Reduction, SoftmaxSum, Sum
@@ -63,6 +66,8 @@ def kmin(term: Term, k: Any, axis: Any, device: object) -> tuple[Any, Any]:
 def total(term: Term, axis: Any, keepdims: bool, device: object) -> Any:
     """A term if only trailing axes are summed, else an array."""
     layout = term.layout
+    if type(axis) is int and -len(layout.value) <= axis < 0:
+        return terms.trailing_sum(term, (axis + len(layout.value),), keepdims)
     shape, first = layout.shape, layout.row_axis
     given = range(len(shape)) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
     axes = sorted([axis_position(one, shape) for one in given])
@@ -96,42 +101,53 @@ def dense(term: Term, device: object) -> Any:
     return prepare([term], term.layout, term.place, Request(Dense, ROW), device).run()[0]
 
 
+@lru_cache(maxsize=1024)
+def _product_layouts(layout: Layout, shape: Shape, on_the_left: bool) -> tuple[Layout, Layout]:
+    """Those of the plain array and of the product's pairs, once both factors of `plain @ lazy` are transposed."""
+    shapes = (shape, layout.shape) if on_the_left else (layout.shape, shape)
+    refusal = "Cannot take the matrix product of shapes {} and {}".format(*shapes)
+    if layout.value:
+        raise ValueError(f"{refusal}: the lazy array must hold one number a pair. Remove trailing axes with .sum(-1).")
+    if on_the_left:
+        layout, shape = layout.transposed(), shape[:-2] + shape[:-3:-1]
+    values = points_layout(shape, -2, COL) if shape else None
+    if values is None or values.cols != layout.cols:
+        raise ValueError(f"{refusal}: the plain array needs {layout.cols} entries along the summed axis. Missing a .T?")
+    try:
+        return values, layout._replace(batch=np.broadcast_shapes(layout.batch, values.batch))
+    except ValueError:
+        raise ValueError(f"{refusal}: batch axes must match or be 1. Check the axes before the last two.") from None
+
+
+_SUM_OVER_COLUMNS: Final = Request(Sum, COL)
+
+
 def product_call(term: Term, other: Any, device: object, on_the_left: bool = False) -> Call:
     """`term @ other`, or the transpose of `other @ term`."""
-    layout = term.layout
     if isinstance(other, Term):
         raise TypeError(
-            f"Cannot multiply two lazy arrays, of shapes {layout.shape} and {other.layout.shape}, as matrices. "
+            f"Cannot multiply two lazy arrays, of shapes {term.layout.shape} and {other.layout.shape}, as matrices. "
             "Apply them one after the other, as in K1 @ (K2 @ b)."
         )
     array, info = terms.as_array(other, term.place, term.dtype)
-    shape = info.shape
+    place, shape, dtype = info
+    if term.place is not place:
+        terms.shared_place(term.place, place, term.layout.shape, shape)
+    values_layout, layout = _product_layouts(term.layout, shape, on_the_left)
     if on_the_left:
         term = terms.transposed(term)
         if len(shape) > 1:
             array, info = terms.as_array(array.swapaxes(-1, -2))
-    at = max(len(shape) - 2, 0)
-    if layout.value or not shape or info.shape[at] != term.layout.cols:
-        first, second = (shape, layout.shape) if on_the_left else (layout.shape, shape)
-        if layout.value:
-            reason = "the lazy array must hold one number a pair. Remove its trailing axes with .sum(-1)."
-        else:
-            reason = f"the plain array needs {term.layout.cols} entries along the summed axis. Is a .T missing?"
-        raise ValueError(f"Cannot take the matrix product of shapes {first} and {second}: {reason}")
-
-    values = terms.array_term(array, info, Layout(info.shape[:at], 1, info.shape[at], info.shape[at + 1 :]))
-    place = info.place if term.place is info.place else terms.shared_place(term.place, info.place, layout.shape, shape)
-    joint = term.layout
-    if at:
-        joint = broadcast_layouts(joint, values.layout.with_value(()), "multiply")
-    dtype = term.dtype if term.dtype == info.dtype else info.place.common_dtype(term.dtype, info.dtype)
+    values = terms.array_term(array, info, values_layout)
+    if dtype != term.dtype:
+        dtype = place.common_dtype(term.dtype, dtype)
     if dtype == BOOL:
         raise TypeError("Cannot take the matrix product of two boolean arrays. Convert one to a number type.")
     if term.step[0] == "softmax" and term.step[2] == COL:
         formulas = [terms.converted(term.args[0], dtype), terms.converted(values, dtype)]
-        return prepare(formulas, joint, place, Request(SoftmaxSum, COL), device)
-    weighted = Term(("mul", dtype, None), (term, values), joint, dtype, place)
-    return prepare([weighted], joint, place, Request(Sum, COL), device)
+        return prepare(formulas, layout, place, Request(SoftmaxSum, COL), device)
+    weighted = Term(("mul", dtype, None), (term, values), layout, dtype, place)
+    return prepare([weighted], layout, place, _SUM_OVER_COLUMNS, device)
 
 
 def product(term: Term, other: Any, device: object, on_the_left: bool = False) -> Any:

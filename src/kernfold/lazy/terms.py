@@ -14,7 +14,7 @@ from kernfold.formula.node import COL, COMPARISONS, ROW, Shape
 from kernfold.formula.ops import OPS, Takes
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import ArrayInfo, Place
-from kernfold.lazy.layout import Layout, axis_position, broadcast_layouts, plain_layout
+from kernfold.lazy.layout import Layout, broadcast_layouts, plain_layout, points_layout, summed_layout, whole_number
 
 # The operation, the dtype that it computes in, and its attribute: all that generated code depends on.
 Step = tuple[str, str, Any]
@@ -23,6 +23,7 @@ Step = tuple[str, str, Any]
 _LARGEST_FIXED_EXPONENT: Final = 64
 _VERBS: Final = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "where": "select between"}
 _NUMBER_DTYPES: Final = {bool: BOOL, int: INT64, float: FLOAT64}
+_REAL_NUMBERS: Final = (int, float, np.integer, np.floating)
 _ANY_LAYOUT: Final = Layout((), 1, 1, ())
 # How much say an operand has in the dtype: a weaker one counts only if it is of a higher kind.
 _ARRAY, _SCALAR_ARRAY, _NUMBER = range(3)
@@ -41,18 +42,22 @@ class Term:
 
 
 def array_term(array: Any, info: ArrayInfo, layout: Layout) -> Term:
-    term = Term(("array", info.dtype, (layout.long_axes, layout.value)), (), layout, info.dtype, info.place)
+    place, _, dtype = info
+    _, rows, cols, value = layout
+    # An axis of length 1 is broadcast, so the array does not vary along it.
+    term = Term(("array", dtype, ((ROW,) * (rows != 1) + (COL,) * (cols != 1), value)), (), layout, dtype, place)
     term.held, term.info = array, info
     return term
 
 
 def _number_term(value: float, dtype: str) -> Term:
-    if dtype in FLOATS:
-        value = float(value)
-    elif dtype != BOOL and not -LARGEST[dtype] - 1 <= value <= LARGEST[dtype]:
-        raise ValueError(f"The number {value} does not fit in {dtype}. Convert the lazy array with .astype first.")
     term = Term(("number", dtype, None), (), _ANY_LAYOUT, dtype, None)
-    term.held = as_python(value, dtype)
+    if dtype in FLOATS:
+        term.held = float(value)
+    elif dtype == BOOL or -LARGEST[dtype] - 1 <= value <= LARGEST[dtype]:
+        term.held = as_python(value, dtype)
+    else:
+        raise ValueError(f"The number {value} does not fit in {dtype}. Convert the lazy array with .astype first.")
     return term
 
 
@@ -69,10 +74,7 @@ def as_array(value: Any, place: Place | None = None, float_dtype: str = FLOAT64)
 
 def points_term(points: Any, axis: int, pair_axis: int) -> Term:
     array, info = as_array(points)
-    shape = info.shape
-    at = 0 if axis == -2 and len(shape) == 1 else axis_position(axis, shape)
-    rows, cols = (shape[at], 1) if pair_axis == ROW else (1, shape[at])
-    return array_term(array, info, Layout(shape[:at], rows, cols, shape[at + 1 :]))
+    return array_term(array, info, points_layout(info[1], whole_number(axis, "axis"), pair_axis))
 
 
 def index_term(count: int, pair_axis: int) -> Term:
@@ -108,10 +110,11 @@ def _adopt(operand: Any, lead: Term) -> tuple[Term | float, int]:
         if isinstance(operand, kind):
             return kind(operand), _NUMBER
     array, info = as_array(operand, lead.place, lead.dtype)
-    if lead.place not in (None, info.place) and (moved := lead.place.welcome(array, info.place)) is not None:
+    place, shape, _ = info
+    if lead.place not in (None, place) and (moved := lead.place.welcome(array, place)) is not None:
         array, info = as_array(moved)
-    say = _SCALAR_ARRAY if info.place.scalars_are_weak and not info.shape else _ARRAY
-    return array_term(array, info, plain_layout(info.shape, len(lead.layout.value))), say
+    say = _SCALAR_ARRAY if place.scalars_are_weak and not shape else _ARRAY
+    return array_term(array, info, plain_layout(shape, len(lead.layout.value))), say
 
 
 def _promoted(operands: Sequence[tuple[Term | float, int]], place: Place) -> str:
@@ -176,7 +179,7 @@ def arithmetic(name: str, term: Term, other: Any, reflected: bool = False) -> Te
 
 
 def power(base: Term, exponent: Any) -> Term:
-    is_number = isinstance(exponent, int | float | np.integer | np.floating)
+    is_number = isinstance(exponent, _REAL_NUMBERS)
     if not (is_number and abs(exponent) <= _LARGEST_FIXED_EXPONENT and float(2 * exponent).is_integer()):
         return elementwise("pow", base, exponent)
     dtype = base.dtype
@@ -206,10 +209,8 @@ def reshaped(term: Term, value: Shape) -> Term:
 def trailing_sum(term: Term, axes: tuple[int, ...], keepdims: bool) -> Term:
     """`axes` count from the first trailing axis."""
     term = summable(term)
-    value = tuple(
-        [1 if axis in axes else length for axis, length in enumerate(term.layout.value) if keepdims or axis not in axes]
-    )
-    return Term(("sum", term.dtype, (axes, value)), (term,), term.layout.with_value(value), term.dtype, term.place)
+    layout = summed_layout(term.layout, axes, keepdims)
+    return Term(("sum", term.dtype, (axes, layout.value)), (term,), layout, term.dtype, term.place)
 
 
 def softmax(term: Term, pair_axis: int) -> Term:

@@ -8,11 +8,12 @@ from kernfold.formula import node as graph
 from kernfold.formula.dtypes import BOOL
 from kernfold.formula.node import COL, Node
 from kernfold.formula.ops import fixed_power
+from kernfold.lazy.terms import Step
 from kernfold.problem.problem import Problem, pose
 from kernfold.problem.reductions import KMin, Reduction
 
-# Each entry is a step followed by the positions of its arguments. The reduction's formulas come first.
-Steps = tuple[tuple[Any, ...], ...]
+# Each step is followed by the positions, among the steps, of its arguments. The reduction's formulas come first.
+Steps = tuple[Step | int, ...]
 
 
 class Request(NamedTuple):
@@ -50,10 +51,15 @@ def _node(name: str, dtype: str, attr: Any, args: list[Node], slot: int) -> Node
 @lru_cache(maxsize=1024)
 def translate(steps: Steps, formula_count: int, request: Request) -> tuple[Problem, tuple[int, ...]]:
     """The problem, and for each of its operands the position of the step that holds it."""
+    entries: list[tuple[Step, list[int]]] = []
+    for item in steps:
+        if isinstance(item, int):
+            entries[-1][1].append(item)
+        else:
+            entries.append((item, []))
     nodes: dict[int, Node] = {}
-    for position in TopologicalSorter({position: entry[1:] for position, entry in enumerate(steps)}).static_order():
-        step, *args = steps[position]
-        name, dtype, attr = step
+    for position in TopologicalSorter({position: args for position, (_, args) in enumerate(entries)}).static_order():
+        (name, dtype, attr), args = entries[position]
         nodes[position] = _node(name, dtype, attr, [nodes[arg] for arg in args], position)
     formulas = [nodes[position] for position in range(formula_count)]
     if request.pair_axis != COL:

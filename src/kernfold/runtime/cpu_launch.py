@@ -31,8 +31,7 @@ class CpuLaunch(Launch):
     def __init__(self, problem: Problem, extent: Extent) -> None:
         self._target = host_target()
         super().__init__(problem, extent, self._target.unit)
-        merge_cost = 10 * self.plan.splits * self.plan.schedule.rows_per_lane
-        self._task_costs = (self.plan.task_cost, merge_cost)
+        self._task_costs = (self.plan.task_cost, 100 + 10 * self.plan.splits)
 
     def describe_device(self) -> str:
         threads = threads_for(self.plan.tasks, self.plan.task_cost)

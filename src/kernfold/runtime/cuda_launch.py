@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, Final, NamedTuple
 
-from kernfold.backends.cuda import driver, nvrtc, printer
+from kernfold.backends.cuda import driver, maths, nvrtc, printer
 from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
 from kernfold.problem.problem import Extent, Problem
@@ -20,7 +20,7 @@ _MOST_BLOCKS: Final = 2**31 - 1
 
 
 def generate(problem: Problem, schedule: Schedule) -> tuple[Program, str]:
-    program = build_program(problem, schedule, library={})
+    program = build_program(problem, schedule, maths.LIBRARY)
     return program, printer.print_module(program.kernels)
 
 

@@ -21,7 +21,7 @@ class Launch:
         self._fixed_words = self._layout.fixed_words(extent, plan)
         self._pack = self._layout.packer().pack
         # Of the folding kernel, and of the merging one if there is one.
-        self._task_counts = (plan.tasks, plan.batches * plan.row_blocks)
+        self._task_counts = (plan.tasks, plan.batches * plan.row_blocks * plan.schedule.rows_per_lane)
         self._kernels: list[Any] = []
         self._workspace_bytes = 0
 

@@ -16,7 +16,15 @@ from kernfold.problem.reductions import Reduction, Sum
 # For each reduction, for each of its inputs, the components.
 Inputs = list[list[list[Node]]]
 
-_MACHINE_COSTS: Final = {"neg": 0, "exp2": 0, "rough_div": 5, "rough_sqrt": 4, "rough_rsqrt": 4, "element": 4}
+_MACHINE_COSTS: Final = {
+    "neg": 0,
+    "exp2": 0,
+    "rough_div": 8,
+    "moderate_div": 5,
+    "rough_sqrt": 4,
+    "rough_rsqrt": 4,
+    "element": 4,
+}
 
 
 def _flat(inputs: Inputs) -> list[Node]:
@@ -61,7 +69,7 @@ class Body:
         ]
 
         roots = _flat(self.fast) + _flat(self.exact)
-        nodes = graph.walk([*roots, *filter(None, self.row_factors)])
+        nodes = graph.walk([*roots, *self.folded_factors, *filter(None, self.row_factors)])
         self.per_row = [node for node in nodes if not node.depends & COL]
         self.per_column = [node for node in nodes if node.depends == COL]
         self.fast_per_pair, self.exact_per_pair = (

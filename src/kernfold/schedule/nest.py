@@ -92,7 +92,7 @@ class _Nest:
 
     def kernel(self, name: str) -> Kernel:
         schedule = self.task.schedule
-        code = interleave(self.task.builder.body, schedule.rows_per_lane, schedule.lanes)
+        code = interleave(self.task.builder.body, self.task.rows_per_lane, schedule.lanes)
         return Kernel(name, schedule.lanes, self.task.layout.count, code)
 
 

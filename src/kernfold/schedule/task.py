@@ -50,7 +50,7 @@ class Section(NamedTuple):
 
 
 class Task:
-    """A merging task stands after the last split of its rows, and has a record there."""
+    """A merging task has one row a lane, so several share the record after the last split of their rows."""
 
     def __init__(self, builder: Builder, problem: Problem, schedule: Schedule, merging: bool) -> None:
         self.builder = b = builder
@@ -63,14 +63,18 @@ class Task:
         self._groups = batches * row_blocks
         self._group = self.record = b.task()
         self.start, self.stop = b.const(0, INT64), self.cols
+        self.rows_per_lane = 1 if merging else schedule.rows_per_lane
+        self._first_lane = b.const(0, INT64)
         if merging:
+            self._group, part = _divmod(self.record, b.const(schedule.rows_per_lane, INT64))
+            self._first_lane = part * schedule.lanes
             self.record = self._splits * self._groups + self._group
         elif schedule.split:
             split, self._group = _divmod(self.record, self._groups)
             self.start = split * span
             self.stop = (self.start + span).at_most(self.cols)
         self._batch, row_block = _divmod(self._group, row_blocks)
-        row = row_block * schedule.rows_per_task + b.lane().cast(INT64)
+        row = row_block * schedule.rows_per_task + self._first_lane + b.lane().cast(INT64)
         # Lanes past the last row repeat it, so that only stores need a mask.
         self._is_row = row < self.rows
         self._row = row.at_most(self.rows - 1)
@@ -139,7 +143,7 @@ class Task:
         rows = self.schedule.rows_per_task
         records = self._groups * (self._splits + 1) if self.schedule.split else self._groups
         workspace = self.builder.argument(self.layout.workspace, f"*{dtype}")
-        start = workspace.advance(records * (self.record_bytes // ITEMSIZE[dtype]))
+        start = workspace.advance(records * (self.record_bytes // ITEMSIZE[dtype]) + self._first_lane)
         self.record_bytes += count * rows * ITEMSIZE[dtype]
         return Section(start, count, rows)
 

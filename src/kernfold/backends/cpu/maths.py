@@ -166,6 +166,7 @@ def library(isa: str, lanes: int) -> Library:
         "sin": partial(_sine, name="sin"),
         "cos": partial(_sine, name="cos"),
         "rough_div": Value.__truediv__,
+        "moderate_div": Value.__truediv__,
         "rough_sqrt": lambda x: x.builder.op("sqrt", x),
         "rough_rsqrt": lambda x: x.builder.op("div", 1, x.builder.op("sqrt", x)),
     }

@@ -11,6 +11,7 @@ from kernfold.schedule.ir import Do, Kernel, Loop, Ref, Statement, When
 # The driver's limit on parameters passed by value is 4 KiB; more go through device memory.
 MOST_WORDS_BY_VALUE: Final = 512
 
+MIN_BLOCKS = ", 1"
 _TYPES: Final = {BOOL: "bool", INT32: "int", INT64: "long long", FLOAT32: "float", FLOAT64: "double"}
 _EXPRESSIONS: Final = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}",
@@ -31,9 +32,10 @@ _BITCASTS: Final = {
     FLOAT64: "__longlong_as_double",
 }
 _FUNCTIONS: Final = {"abs": "fabs"} | {name: name for name in ("fma", "sqrt", "exp2", "log", "pow", "sin", "cos")}
-# Single-precision instructions of the special function unit. Only ex2 flushes subnormal numbers.
+# Single-precision instructions of the special function unit. Those marked ftz flush subnormal numbers.
 _INSTRUCTIONS: Final = {
     "exp2": "ex2.approx.ftz.f32",
+    "flushing_reciprocal": "rcp.approx.ftz.f32",
     "rough_div": "div.full.f32",
     "rough_sqrt": "sqrt.approx.f32",
     "rough_rsqrt": "rsqrt.approx.f32",
@@ -120,7 +122,9 @@ def print_module(kernels: Sequence[Kernel]) -> str:
     lines = [f"struct Arguments {{ long long word[{count}]; }};"]
     for kernel in kernels:
         parameter = "const Arguments arguments" if count <= MOST_WORDS_BY_VALUE else "const Arguments& arguments"
-        lines.append(f'\nextern "C" __global__ void __launch_bounds__({kernel.lanes}) {kernel.name}({parameter}) {{')
+        lines.append(
+            f'\nextern "C" __global__ void __launch_bounds__({kernel.lanes}{MIN_BLOCKS}) {kernel.name}({parameter}) {{'
+        )
         _block(kernel.body, "  ", lines)
         lines.append("}")
     return "\n".join(lines) + "\n"

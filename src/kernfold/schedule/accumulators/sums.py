@@ -12,7 +12,11 @@ from kernfold.schedule.ir import Builder, Cell, Value
 
 # The weights of a chunk may add up to this before the shift is raised. Higher would be rarer but cost digits.
 _HEAVIEST_CHUNK: Final = 256.0
-_MERGE_UNROLL: Final = 8
+
+
+def _merge_unroll(values: int) -> int:
+    """Records to load at once: a merge waits on memory more than it computes."""
+    return 16 if values <= 2 else 4 if values <= 16 else 1
 
 
 class CompensatedSum:
@@ -65,7 +69,7 @@ class SumAccumulator(Accumulator):
 
     def merge(self) -> None:
         section = self.task.reserve(self.dtype, self.width)
-        for record in self.task.split_records(max(_MERGE_UNROLL // max(self.width // 4, 1), 1)):
+        for record in self.task.split_records(_merge_unroll(self.width)):
             slots = section.of(record)
             for slot, total in enumerate(self._sums):
                 total.add(slots.get(slot))
@@ -145,13 +149,12 @@ class LogSumExpAccumulator(Accumulator):
                 slots.set(slot, value)
 
     def merge(self) -> None:
-        unroll = max(_MERGE_UNROLL // max(self._values // 4, 1), 1)
         for state in self._states:
             section = self.task.reserve(self.dtype, 2 + self._values)
             # The shift comes first, in a loop of its own: rescaling at every split would pile up roundings.
-            for record in self.task.split_records(_MERGE_UNROLL):
+            for record in self.task.split_records(_merge_unroll(1)):
                 state.shift.set(state.shift.get().at_least(section.of(record).get(0)))
-            for record in self.task.split_records(unroll):
+            for record in self.task.split_records(_merge_unroll(2 + self._values)):
                 slots = section.of(record)
                 shrink = _weight(slots.get(0), state.shift.get())
                 for slot, total in enumerate(state.sums, start=1):
