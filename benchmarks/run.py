@@ -93,7 +93,8 @@ def hardware(device):
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     plan = kf.explain(kf.rows(torch.ones(2)), axis=0)
-    return f"{model[1] if model else platform.processor()} {re.search(r'CPU (.*[)])', plan)[1]}, {kf.get_num_threads()} threads"
+    target = re.search(r"CPU (.*[)])", plan)[1]
+    return f"{model[1] if model else platform.processor()} {target}, {kf.get_num_threads()} threads"
 
 
 def main():

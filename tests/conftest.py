@@ -4,6 +4,8 @@ import tempfile
 import pytest
 import torch
 
+from kernfold.runtime.launch import Launch
+
 
 def pytest_configure(config):
     # Tests neither read nor fill the user's cache. Workers and child processes inherit the folder.
@@ -34,3 +36,16 @@ def gpu():
     if "cuda" not in _devices():
         pytest.skip("needs a GPU")
     return "cuda"
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches that run during the test."""
+    seen, run = [], Launch.run
+
+    def recording(launch, *args):
+        seen.append(launch)
+        return run(launch, *args)
+
+    monkeypatch.setattr(Launch, "run", recording)
+    return seen

@@ -19,7 +19,6 @@ from support import (
 
 import kernfold as kf
 from kernfold.formula.ops import OPS
-from kernfold.runtime.launch import Launch
 
 REDUCTIONS = {
     "product": (lambda s, v: s.exp() @ v, None),
@@ -35,19 +34,6 @@ REDUCTIONS = {
     "kmin over rows": (lambda s, v: s.kmin(2, 0)[0], lambda s, v: s.topk(2, 0, largest=False)[0]),
     "dense": (lambda s, v: s.dense(), lambda s, v: s),
 }
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The launches that run during the test."""
-    seen, run = [], Launch.run
-
-    def recording(launch, *args):
-        seen.append(launch)
-        return run(launch, *args)
-
-    monkeypatch.setattr(Launch, "run", recording)
-    return seen
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)

@@ -15,7 +15,7 @@ from kernfold.frameworks.place import ArrayInfo
 _inspectors: dict[type, Callable[[Any], ArrayInfo]] = {np.ndarray: numpy_framework.inspect}
 
 
-def inspect(value: object) -> ArrayInfo | None:
+def inspect(value: Any) -> ArrayInfo | None:
     """The place, shape and dtype of an array, or None for anything else."""
     inspector = _inspectors.get(type(value))
     if inspector is None:

@@ -9,7 +9,7 @@ from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
 from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
 
-_NAMES: Final = {np.dtype(name).newbyteorder(order): name for name in ITEMSIZE for order in "=S"}
+_NAMES: Final = {dtype: name for name in ITEMSIZE for dtype in (np.dtype(name), np.dtype(name).newbyteorder())}
 
 
 class _NumpyPlace(Place):

@@ -21,6 +21,10 @@ _NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 
 
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
 class _TorchPlace(Place):
     framework = "torch"
     scalars_are_weak = True
@@ -69,8 +73,7 @@ class _TorchPlace(Place):
     def fold(self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
         # A tangent would otherwise be dropped without a word.
         if torch._C._are_functorch_transforms_active() or (
-            forward_ad._current_level >= 0
-            and any(forward_ad.unpack_dual(operands[slot]).tangent is not None for slot in problem.array_slots)
+            forward_ad._current_level >= 0 and any(_has_tangent(operands[slot]) for slot in problem.array_slots)
         ):
             raise NotImplementedError(
                 "Lazy reductions do not support torch.func or forward-mode derivatives. Use torch.autograd.grad."

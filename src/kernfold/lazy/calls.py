@@ -69,7 +69,7 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
     place = place or NUMPY
     gpu = place.gpu if device is None else _chosen_gpu(place, device)
     steps, order = _flatten(formulas, device)
-    problem, sources = translate(steps, len(formulas), request)
+    problem, sources = translate(steps, len(formulas), request)  # type: ignore[arg-type]
     leaves = [order[source] for source in sources]
     for slot in problem.array_slots:
         leaf = leaves[slot]

@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
 def _node(name: str, dtype: str, attr: Any, args: list[Node], slot: int) -> Node:
     if name == "array":
-        return graph.array(slot, *attr, dtype)
+        return graph.array(slot, attr[0], attr[1], dtype)
     if name == "number":
         return graph.number(slot, dtype)
     if name == "index":

@@ -52,7 +52,7 @@ def set_num_threads(count: int | None) -> None:
 
     The default is `KERNFOLD_NUM_THREADS` if that is set, else every core that the process may use.
     """
-    global _chosen
+    global _chosen  # noqa: PLW0603
     if count is not None and (count := operator.index(count)) < 1:
         raise ValueError(f"Cannot use {count} threads. Pass 1 or more, or None for the default.")
     _chosen = count

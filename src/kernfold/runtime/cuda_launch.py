@@ -24,6 +24,11 @@ def generate(problem: Problem, schedule: Schedule) -> tuple[Program, str]:
     return program, printer.print_module(program.kernels)
 
 
+def cubin_for(source: str, architecture: int) -> bytes:
+    toolchain = f"{nvrtc.version()} {nvrtc.OPTIONS} sm_{architecture}"
+    return disk_cache.compiled(source, toolchain, lambda: nvrtc.compile_cubin(source, architecture))
+
+
 @cache
 def _module(cubin: bytes, names: tuple[str, ...], device: driver.Device) -> list[Any]:
     with device:
@@ -33,8 +38,7 @@ def _module(cubin: bytes, names: tuple[str, ...], device: driver.Device) -> list
 @lru_cache(maxsize=512)
 def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> tuple[list[Any], int]:
     program, source = generate(problem, schedule)
-    toolchain = f"{nvrtc.version()} {nvrtc.OPTIONS} sm_{device.architecture}"
-    cubin = disk_cache.compiled(source, toolchain, lambda: nvrtc.compile_cubin(source, device.architecture))
+    cubin = cubin_for(source, device.architecture)
     return _module(cubin, tuple(kernel.name for kernel in program.kernels), device), program.record_bytes
 
 

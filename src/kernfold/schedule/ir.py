@@ -203,7 +203,7 @@ class Builder:
 
     def define(self, op: str, args: tuple[Value, ...], dtype: str, attr: Any = None, varying: bool = False) -> Value:
         refs = tuple([arg.ref for arg in args])
-        result = self._fresh(dtype, varying or any([ref.varying for ref in refs]))
+        result = self._fresh(dtype, varying or any(ref.varying for ref in refs))
         self._block.append(Do(op, refs, result, attr))
         return Value(self, result)
 

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from kernfold.formula.dtypes import FLOAT64, ITEMSIZE, index_dtype
 from kernfold.problem.batches import merged_batch_axes
 from kernfold.problem.problem import Extent, Problem
-from kernfold.problem.reductions import KMin, LogSumExp, Selection
+from kernfold.problem.reductions import KMin, LogSumExp
 from kernfold.schedule.body import Body, body_of, words
 
 # Terms added plainly before a compensated step: at worst 31 roundings, under 16 eps.
@@ -38,7 +38,6 @@ class VectorUnit:
     """A CPU core."""
 
     vector_bytes: int
-    registers: int
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,6 @@ class _Work:
     def __init__(self, body: Body, exp_cost: int) -> None:
         reductions = body.reductions
         self.scored = any(isinstance(reduction, LogSumExp) for reduction in reductions)
-        self.selects = any(isinstance(reduction, Selection) for reduction in reductions)
         scores = sum(r.formulas[0].size for r in reductions if isinstance(r, LogSumExp))
         self.per_pair = max(body.operations + body.result_words + exp_cost * (body.exponentials + scores) + scores, 1)
         self.list_length = max((r.k for r in reductions if isinstance(r, KMin)), default=0)
@@ -120,10 +118,13 @@ def _largest_power_of_two(at_most: int, limit: int) -> int:
 def _cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -> Plan:
     work = _Work(body, exp_cost=10)
     lanes = unit.vector_bytes // ITEMSIZE[body.float_dtype]
-    copies = _largest_power_of_two(400 // (work.per_pair + work.state_words), unit.registers // 8)
-    if _ceil_div(rows, lanes * copies) * copies >= 2 * _ceil_div(rows, lanes):
-        copies = 1
-    chunk = _largest_power_of_two(200 // work.per_pair, 4) if work.scored else 1
+    # Independent pairs hide latency. They come from several rows if there are enough, else from several columns;
+    # a log-sum-exp needs the columns anyway, to check its shift once for all of them.
+    in_flight = _largest_power_of_two(400 // (work.per_pair + work.state_words), 8 if work.scored else 4)
+    has_rows = _ceil_div(rows, lanes * in_flight) * in_flight < 2 * _ceil_div(rows, lanes)
+    copies, chunk = (in_flight, 1) if has_rows and not work.scored else (1, in_flight)
+    if work.list_length:
+        chunk = 1
     row_blocks = _ceil_div(rows, lanes * copies)
     groups = batches * row_blocks
 
@@ -138,7 +139,13 @@ def _cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) 
     return Plan(schedule, batches, row_blocks, max(_ceil_div(cols, span), 1), span, cost)
 
 
-def _gpu_schedules(body: Body, work: _Work) -> Iterator[Schedule]:
+def _gpu_work(body: Body) -> _Work:
+    return _Work(body, exp_cost=30 if body.float_dtype == FLOAT64 else 1)
+
+
+def gpu_schedules(body: Body) -> Iterator[Schedule]:
+    """One for many rows, then one for few."""
+    work = _gpu_work(body)
     column_bytes = 4 * (words(body.column_values) + 3)
     registers = body.row_words + work.state_words
     copies = _largest_power_of_two(min(64 // max(registers, 1), 200 // work.per_pair), 4)
@@ -154,9 +161,9 @@ def _gpu_schedules(body: Body, work: _Work) -> Iterator[Schedule]:
 @lru_cache(maxsize=256)
 def _gpu_options(body: Body) -> tuple[_Work, list[tuple[Schedule, int]]]:
     """The schedules worth trying, each with its instructions for one column."""
-    work = _Work(body, exp_cost=30 if body.float_dtype == FLOAT64 else 1)
+    work = _gpu_work(body)
     loads = _ceil_div(words(body.column_values), 4)
-    return work, [(each, each.rows_per_lane * work.per_pair + 2 * loads) for each in _gpu_schedules(body, work)]
+    return work, [(each, each.rows_per_lane * work.per_pair + 2 * loads) for each in gpu_schedules(body)]
 
 
 def _gpu_plan(body: Body, gpu: Multiprocessors, batches: int, rows: int, cols: int) -> Plan:

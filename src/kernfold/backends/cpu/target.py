@@ -9,12 +9,7 @@ import llvmlite.binding as llvm
 
 from kernfold.schedule.plan import VectorUnit
 
-_UNITS: Final = {
-    "avx512": VectorUnit(vector_bytes=64, registers=32),
-    "avx2": VectorUnit(vector_bytes=32, registers=16),
-    "sse": VectorUnit(vector_bytes=16, registers=16),
-    "neon": VectorUnit(vector_bytes=16, registers=32),
-}
+_VECTOR_BYTES: Final = {"avx512": 64, "avx2": 32, "sse": 16, "neon": 16}
 # Best first: the features that each needs, and the generic processor that has just those.
 _X86: Final = {
     "avx512": (("avx512f", "avx512dq", "avx512bw", "avx512vl"), "x86-64-v4"),
@@ -32,7 +27,7 @@ class CpuTarget:
 
     @property
     def unit(self) -> VectorUnit:
-        return _UNITS[self.isa]
+        return VectorUnit(_VECTOR_BYTES[self.isa])
 
     def __str__(self) -> str:
         return f"{self.processor}, {self.isa}"

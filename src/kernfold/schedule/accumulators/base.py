@@ -11,7 +11,7 @@ from kernfold.schedule.task import Task
 class Column(NamedTuple):
     """The reduction's inputs at one column: a list of components for each."""
 
-    index: Value
+    number: Value
     inputs: list[list[Value]]
 
 
@@ -55,6 +55,6 @@ class Accumulator:
 class DenseStore(Accumulator):
     def absorb(self, columns: Sequence[Column]) -> None:
         for column in columns:
-            pointer = self.task.result_pointer(self.result_numbers["value"], self.width, column.index)
+            pointer = self.task.result_pointer(self.result_numbers["value"], self.width, column.number)
             for component, value in enumerate(column.inputs[0]):
                 self.task.store(pointer, component, value)

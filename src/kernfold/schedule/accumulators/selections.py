@@ -36,11 +36,11 @@ class ExtremumAccumulator(Accumulator):
         for component in range(self.width):
             values = [column.inputs[0][component] for column in columns]
             if len(columns) == 1:
-                self._offer(component, values[0], columns[0].index)
+                self._offer(component, values[0], columns[0].number)
                 continue
             with self.builder.when(reduce(Value.__or__, (self._may_win(component, value) for value in values))):
                 for value, column in zip(values, columns, strict=True):
-                    self._offer(component, value, column.index)
+                    self._offer(component, value, column.number)
 
     def save(self) -> None:
         for cells, dtype in ((self._best, self.dtype), (self._index, self._index_dtype)):
@@ -162,11 +162,11 @@ class KMinAccumulator(Accumulator):
             values = [column.inputs[0][component] for column in columns]
             with self.builder.when(reduce(Value.__or__, map(nearest.may_enter, values))):
                 if len(columns) == 1:
-                    nearest.insert(values[0], columns[0].index)
+                    nearest.insert(values[0], columns[0].number)
                     continue
                 for value, column in zip(values, columns, strict=True):
                     with self.builder.when(nearest.may_enter(value)):
-                        nearest.insert(value, column.index)
+                        nearest.insert(value, column.number)
 
     def save(self) -> None:
         for nearest in self._lists:

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-full lint bench
+
+# Each job has its own environment, made on first use and again when the dependencies change.
+.PRECIOUS: .venv-%/ready
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/colour_density.py $(ARGS)
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+test-full: .venv-test/ready
+	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 8 -m '' $(ARGS)
+
+lint: .venv-test/ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/run.py $(ARGS)

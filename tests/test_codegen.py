@@ -1,0 +1,145 @@
+"""The generated code: CUDA compiles with no GPU present, and every back end takes its fast path."""
+
+import itertools
+import os
+import platform
+import re
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from programs import ELEMENTWISE
+from support import clouds, lazy_sqdist, run_python
+
+import kernfold as kf
+from kernfold.backends.cpu import jit
+from kernfold.backends.cpu.target import CpuTarget, host_target
+from kernfold.backends.cuda import nvrtc
+from kernfold.runtime import cpu_launch, cuda_launch
+from kernfold.schedule.body import body_of
+from kernfold.schedule.plan import Multiprocessors, choose_plan, gpu_schedules
+
+H100 = Multiprocessors(132)
+ARCHITECTURES = (75, 80, 90)
+TARGETS = {
+    "avx512": CpuTarget("x86_64-unknown-linux-gnu", "x86-64-v4", "", "avx512"),
+    "avx2": CpuTarget("x86_64-unknown-linux-gnu", "x86-64-v3", "", "avx2"),
+    "sse": CpuTarget("x86_64-unknown-linux-gnu", "x86-64-v2", "", "sse"),
+    "neon": CpuTarget("aarch64-unknown-linux-gnu", "generic", "", "neon"),
+}
+REDUCTIONS = {
+    "sum": lambda s, v: s.exp() @ v,
+    "logsumexp": lambda s, v: s.logsumexp(1),
+    "softmax": lambda s, v: s.softmax(1) @ v,
+    "min": lambda s, v: s.min(1),
+    "max": lambda s, v: s.max(1),
+    "argmin": lambda s, v: s.argmin(1),
+    "argmax": lambda s, v: s.argmax(1),
+    "kmin in registers": lambda s, v: s.kmin(3, 1)[0],
+    "kmin in memory": lambda s, v: s.kmin(40, 1)[0],
+    "dense": lambda s, v: s.dense(),
+}
+needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC does not exist for macOS")
+
+
+def _reduce(name, launches, *, grad=False, dtype=torch.float32, width=3):
+    """The launches of a small reduction, and of its gradient."""
+    x, y = clouds(5, 50, width, dtype=dtype, grad=grad)
+    result = REDUCTIONS[name](-lazy_sqdist(x, y) / 0.5, y[:, :1])
+    if result.requires_grad:
+        result.sum().backward()
+    return list(launches)
+
+
+def _schedule(launch, machine, rows, cols):
+    return choose_plan(launch.problem, launch.extent._replace(rows=rows, cols=cols), machine).schedule
+
+
+def _compile_for_cuda(problem, schedule, architectures):
+    source = cuda_launch.generate(problem, schedule)[1]
+    for architecture in architectures:
+        assert nvrtc.compile_cubin(source, architecture).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_cuda_compiles_every_op(name, dtype, launches):
+    x, y = clouds(5, 6, 1, dtype=dtype, grad=True)
+    ELEMENTWISE[name](kf.rows(x), kf.cols(y)).sum(1).sum().backward()
+    for launch, architectures in zip(launches, [ARCHITECTURES, (80,), (90,)], strict=False):
+        _compile_for_cuda(launch.problem, replace(_schedule(launch, H100, 5, 6), chunk=1), architectures)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_cuda_compiles_every_reduction_on_every_schedule(name, dtype, launches):
+    forward, *backward = _reduce(name, launches, grad=True, dtype=dtype)
+    many, few = gpu_schedules(body_of(forward.problem))
+    architectures = itertools.cycle(ARCHITECTURES)
+    for schedule, split in itertools.product((few, many), (False, True)):
+        _compile_for_cuda(forward.problem, replace(schedule, split=split), [next(architectures)])
+    unusual = replace(few, tile=0, split=True, batch_rank=3, index_dtype="int64")
+    _compile_for_cuda(forward.problem, unusual, [next(architectures)])
+    for launch in backward:
+        _compile_for_cuda(launch.problem, _schedule(launch, H100, 5, 50), [next(architectures)])
+
+
+@needs_nvrtc
+def test_a_card_too_old_for_nvrtc_names_the_remedy():
+    with pytest.raises(kf.CudaUnavailableError, match=r"sm_30.*cuda12"):
+        nvrtc.compile_cubin("", 30)
+
+
+def test_the_gpu_gaussian_is_tiled_and_uses_the_fast_exponential(launches):
+    (launch,) = _reduce("sum", launches)
+    schedule = _schedule(launch, H100, 10**5, 10**5)
+    source = cuda_launch.generate(launch.problem, schedule)[1]
+    assert schedule.rows_per_lane >= 4 and "__shared__" in source
+    assert source.count("ex2.approx") >= schedule.rows_per_lane * schedule.chunk
+    # The division by the bandwidth happens once, outside the loops.
+    hot_loop = source[source.index("ex2.approx") :].split("\n      }")[0]
+    assert hot_loop.count("ex2.approx") > 4 and " / " not in hot_loop and "div." not in hot_loop
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(512, 10**7), (10_240, 10_240), (1, 10**7)])
+def test_few_rows_fill_the_machine(rows, cols, launches):
+    (launch,) = _reduce("sum", launches)
+    extent = launch.extent._replace(rows=rows, cols=cols)
+    assert choose_plan(launch.problem, extent, H100).tasks >= 2 * H100.count
+    assert choose_plan(launch.problem, extent, TARGETS["avx512"].unit).tasks >= 128
+
+
+@pytest.mark.parametrize(
+    ("isa", "instruction"),
+    [("avx512", r"vfmadd\w+ps.*zmm"), ("avx2", r"vfmadd\w+ps.*ymm"), ("sse", r"\bmulps"), ("neon", r"fmla\sv\d+\.4s")],
+)
+@pytest.mark.parametrize("name", ["sum", "logsumexp", "kmin in registers"])
+def test_cpu_code_is_vectorised_and_calls_no_maths_library(isa, instruction, name, launches):
+    (launch,) = _reduce(name, launches)
+    target = TARGETS[isa]
+    source = cpu_launch.generate(launch.problem, _schedule(launch, target.unit, 10**4, 10**4), target)[1]
+    assembly = jit.assembly(source, target)
+    assert len(re.findall(instruction, assembly)) >= 4
+    callees = set(re.findall(r"^\s(?:callq|bl)\s+(\S+)", assembly, re.MULTILINE))
+    assert callees and all(re.match(r"(fold|merge)\.task|gather|scatter", callee) for callee in callees)
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are x86 instruction sets")
+@pytest.mark.parametrize(
+    ("isa", "files"),
+    [
+        *((isa, "test_elementwise.py test_reductions.py") for isa in ("avx2", "sse")),
+        *(pytest.param(isa, "test_gradients.py test_accuracy.py", marks=pytest.mark.full) for isa in ("avx2", "sse")),
+    ],
+)
+def test_the_suite_passes_on_narrower_vectors(isa, files):
+    if TARGETS[isa].unit.vector_bytes >= host_target().unit.vector_bytes:
+        pytest.skip("not narrower than this processor's own")
+    paths = [os.path.join(os.path.dirname(__file__), file) for file in files.split()]
+    code = f"""
+        import sys, numpy, pytest, kernfold as kf
+        assert "{isa}" in kf.explain(kf.rows(numpy.ones(3)), axis=0)
+        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *{paths}]))
+    """
+    run_python(code, KERNFOLD_CPU_ISA=isa, KERNFOLD_TEST_DEVICES="cpu")

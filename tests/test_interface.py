@@ -1,0 +1,132 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, clouds, dense_sqdist, lazy_sqdist
+
+import kernfold as kf
+
+X, Y = (points.numpy() for points in clouds(5, 8))
+
+
+def test_shapes_follow_dense_code():
+    points = np.ones((2, 5, 3, 4))
+    assert kf.rows(points).shape == (2, 5, 3, 1, 4)
+    assert kf.cols(points, axis=-3).shape == (2, 1, 5, 3, 4)
+    assert kf.rows(points, axis=1).T.shape == (2, 1, 5, 3, 4)
+    assert kf.rows(np.ones(5)).shape == (5, 1)
+    d2 = lazy_sqdist(X, Y)
+    assert (d2.shape, d2.ndim, len(d2), d2.dtype) == ((5, 8), 2, 5, np.float64)
+    assert d2[..., None].shape == d2[:, :, None].shape == (5, 8, 1)
+    assert repr(d2) == "LazyArray(shape=(5, 8), dtype=float64, NumPy on cpu)"
+
+
+def test_a_matrix_for_each_point():
+    a, b = np.random.default_rng(0).random((2, 6, 3, 4))
+    lazy, dense = kf.rows(a, axis=-3) * kf.cols(b, axis=-3), a[:, None] * b
+    for axis in (-1, 2, (2, 3)):
+        assert_close(lazy.sum(axis).dense(), dense.sum(axis))
+    assert_close((lazy / lazy.sum(-2, keepdims=True)).sum(1), (dense / dense.sum(-2, keepdims=True)).sum(1))
+
+
+def _unaligned(array):
+    raw = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    raw[...] = array
+    return raw
+
+
+NUMPY_VIEWS = {
+    "reversed": lambda a: a[::-1, ::-1],
+    "strided": lambda a: a[::2],
+    "Fortran": np.asfortranarray,
+    "broadcast and read-only": lambda a: np.broadcast_to(a[0], a.shape),
+    "byte-swapped": lambda a: a.astype(a.dtype.newbyteorder()),
+    "unaligned": _unaligned,
+    "list": np.ndarray.tolist,
+}
+TORCH_VIEWS = {
+    "transposed": lambda t: t.T.contiguous().T,
+    "strided and offset": lambda t: t[1::2],
+    "expanded": lambda t: t[:1].expand(8, 3),
+    "negated": lambda t: torch.complex(t, t).conj().imag,
+    "parameter": torch.nn.Parameter,
+}
+
+
+@pytest.mark.parametrize("view", NUMPY_VIEWS)
+def test_numpy_arrays_of_any_stride(view, device):
+    y = NUMPY_VIEWS[view](Y)
+    got = lazy_sqdist(X, y).matmul(y, device=device)
+    assert type(got) is np.ndarray
+    assert_close(got, ((X[:, None] - y) ** 2).sum(-1) @ y)
+
+
+@pytest.mark.parametrize("view", TORCH_VIEWS)
+def test_tensors_of_any_stride(view, device):
+    x, y = clouds(5, 8, device=device)
+    y = TORCH_VIEWS[view](y)
+    got = lazy_sqdist(x, y).sum(1)
+    assert got.device == x.device
+    assert_close(got, dense_sqdist(x, y).sum(1))
+
+
+@pytest.mark.parametrize("array", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+@pytest.mark.parametrize("base", ["float32", "float64", "int32", "bool"])
+def test_dtypes_promote_as_in_dense_code(array, base):
+    x = array(np.array([[1.0], [2.0], [3.0]]).astype(base))
+    operands = [2, 2.5, True, np.float32(2), np.float64(2), np.int64(2)]
+    operands += [array(np.full(shape, 2, dtype)) for shape in [(), (1,)] for dtype in ("float32", "float64", "int64")]
+    for operand in operands:
+        for program in (lambda a, b: a * b, lambda a, b: a / b, lambda a, b: a < b):
+            lazy, dense = program(kf.rows(x), operand), program(x[:, None], operand)
+            assert lazy.dtype == dense.dtype, (operand, lazy)
+            assert_close(lazy.dense(), dense)
+
+
+@pytest.mark.parametrize("xp", [np, torch])
+def test_framework_functions_and_reflected_operators(xp):
+    x, y, w = (xp.asarray(array) for array in (X, Y, Y[0]))
+
+    def program(x_i, y_j):
+        u = xp.exp(w * x_i) - xp.sqrt(w / y_j) + xp.sin(w - x_i) * xp.cos(w + y_j) + xp.abs(w**y_j - 0.5)
+        return xp.sum(xp.where(w < x_i, xp.log(xp.square(u)), -u), -1)
+
+    lazy, dense = program(kf.rows(x), kf.cols(y)), program(x[:, None], y[None])
+    assert_close(xp.sum(lazy, 1), dense.sum(1))
+    assert_close(xp.argmin(lazy, 0), dense.argmin(0))
+    assert_close(xp.matmul(lazy, y), dense @ y)
+    assert_close(x.T @ lazy, x.T @ dense)
+
+
+def test_a_list_keeps_the_precision_of_the_formula(device):
+    x = torch.asarray(X, device=device)
+    assert_close((kf.rows(x) * [0.1, 0.2, 3]).sum(1), X * [0.1, 0.2, 3], 1e-15)
+
+
+def test_astype():
+    assert_close((kf.rows(X) * 10).astype(np.int32).astype("float32").sum(0), (X * 10).astype(np.int32).sum(0)[None])
+
+
+def test_arrays_are_held_by_reference():
+    y = Y.copy()
+    d2 = lazy_sqdist(X, y)
+    y += 1
+    assert_close(d2.dense(), ((X[:, None] - y) ** 2).sum(-1))
+
+
+@pytest.mark.parametrize("array", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
+def test_copies_reduce_alike(array):
+    d2 = lazy_sqdist(array(X), array(Y))
+    for twin in (copy.deepcopy(d2), pickle.loads(pickle.dumps(d2))):
+        assert_close((twin - d2 / 2).sum(1), d2.sum(1) / 2)
+
+
+def test_explain(device):
+    d2 = lazy_sqdist(*clouds(3000, 4000, dtype=torch.float32, device=device))
+    plan = kf.explain((-d2).exp(), axis=0)
+    assert "4,000 kept x 3,000 reduced" in plan and "1 exp a pair" in plan
+    assert ("CPU (" if device == "cpu" else "cuda:0") in plan
+    assert "kmin, k = 7" in kf.explain(d2, dim=1, reduction="kmin", k=7)
+    assert ("define void @fold" if device == "cpu" else "__global__") in kf.explain(d2, 1, source=True)

@@ -1,0 +1,255 @@
+"""Threads, caches, repeatability and quiet imports."""
+
+import os
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, clouds, dense_gauss, lazy_gauss, lazy_sqdist, random, run_python
+
+import kernfold as kf
+from kernfold.backends.cpu import jit
+from kernfold.cli import main
+from kernfold.runtime import cores, cpu_launch, disk_cache, threads
+from kernfold.runtime.cuda_launch import cubin_for
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+
+GAUSSIAN = """
+    import numpy as np, kernfold as kf
+    def gauss(n):
+        x = np.random.default_rng(0).random((n, 3), dtype=np.float32)
+        return (-((kf.rows(x) - kf.cols(x)) ** 2).sum(-1)).exp().sum(axis=1)
+"""
+
+
+@pytest.fixture(autouse=True)
+def default_threads(monkeypatch):
+    monkeypatch.delenv("KERNFOLD_NUM_THREADS", raising=False)
+    yield
+    kf.set_num_threads(None)
+
+
+@pytest.mark.parametrize(("m", "n"), [(3000, 2000), (3, 500_000)])
+def test_the_same_bits_whatever_the_thread_count(m, n, device):
+    x, y = clouds(m, n, dtype=torch.float32, device=device, grad=True)
+    scale = random(dtype=torch.float32, device=device, grad=True)
+
+    def everything(count):
+        kf.set_num_threads(count)
+        scores = -lazy_sqdist(x, y) / scale
+        results = [scores.exp() @ y, scores.logsumexp(1), scores.softmax(1) @ y, scores.kmin(3, 1)[0]]
+        return [*results, *torch.autograd.grad(results, [x, y, scale], [torch.ones_like(r) for r in results])]
+
+    first = everything(1)
+    for count in (2, 7):
+        assert all(map(torch.equal, first, everything(count)))
+
+
+def _threads_at_work(monkeypatch, m, n):
+    """The helpers that join a reduction."""
+    kf.set_num_threads(4)
+    seen, help_with_tasks = set(), threads._help
+
+    def recording(*args):
+        seen.add(threading.get_ident())
+        help_with_tasks(*args)
+
+    monkeypatch.setattr(threads, "_help", recording)
+    lazy_gauss(*clouds(m, n)).sum(1)
+    return len(seen)
+
+
+def test_small_calls_run_inline(monkeypatch):
+    assert _threads_at_work(monkeypatch, 100, 100) == 0
+
+
+@pytest.mark.parametrize(("m", "n"), [(20_000, 20_000), (8, 20_000_000)])
+def test_large_calls_use_every_thread(monkeypatch, m, n):
+    assert _threads_at_work(monkeypatch, m, n) == 3
+
+
+def test_where_the_thread_count_comes_from(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 3, 4, 5, 9}, raising=False)
+    monkeypatch.setattr(cores, "quota_cores", lambda: None)
+    assert kf.get_num_threads() == 5
+    monkeypatch.setattr(cores, "quota_cores", lambda: 3)
+    assert kf.get_num_threads() == 3
+    monkeypatch.setenv("KERNFOLD_NUM_THREADS", "8")
+    assert kf.get_num_threads() == 8
+    kf.set_num_threads(6)
+    assert kf.get_num_threads() == 6
+    kf.set_num_threads(None)
+    monkeypatch.setenv("KERNFOLD_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="KERNFOLD_NUM_THREADS is 'many'"):
+        kf.get_num_threads()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "want"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        (
+            "3:memory:/\n2:cpu,cpuacct:/x",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            1,
+        ),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_cgroup_quotas(tmp_path, membership, files, want):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert cores.quota_cores(tmp_path, tmp_path / "membership") == want
+
+
+def test_callers_in_several_threads(device):
+    jobs = [clouds(700, 900, 5 + job % 3, device=device) for job in range(9)]
+    with ThreadPoolExecutor(4) as pool:
+        for got, job in zip(pool.map(lambda job: lazy_gauss(*job).sum(1), jobs), jobs, strict=True):
+            assert_close(got, dense_gauss(*job).sum(1))
+
+
+@posix_only
+def test_a_forked_child_has_working_threads():
+    run_python(
+        GAUSSIAN
+        + """
+    import os
+    want = gauss(5000)
+    if not (child := os.fork()):
+        os._exit(0 if np.array_equal(gauss(5000), want) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    """
+    )
+
+
+@posix_only
+def test_ctrl_c_stops_an_hour_long_reduction_and_leaves_the_library_usable():
+    run_python(
+        GAUSSIAN
+        + """
+    import os, signal, threading
+    want = gauss(5000)
+    threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        gauss(10**7)
+    except KeyboardInterrupt:
+        assert np.array_equal(gauss(5000), want)
+    else:
+        raise AssertionError("not interrupted")
+    """
+    )
+
+
+def test_memory_is_linear_on_the_cpu():
+    x, y = (points.numpy() for points in clouds(30_000, 30_000, dtype=torch.float32))
+    lazy_gauss(x, y).sum(1)
+    tracemalloc.start()
+    result = lazy_gauss(x, y).sum(1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.nbytes <= peak < x.nbytes + y.nbytes + result.nbytes
+
+
+def test_new_numbers_and_sizes_need_no_new_kernel(monkeypatch):
+    def gauss(m, n, scale, batch=()):
+        return (-lazy_sqdist(random(*batch, m, 3), random(n, 3)) / scale).exp().sum(-1)
+
+    gauss(256, 100, 0.5)
+    monkeypatch.setattr(disk_cache, "compiled", lambda *args: pytest.fail("looked for another kernel"))
+    gauss(300, 123, 3)
+    gauss(1000, 57, 0.1, batch=(2, 3))
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    first = run_python(GAUSSIAN + "    print(gauss(50).tobytes())", KERNFOLD_CACHE_DIR=str(tmp_path))
+    forbid = "    from kernfold.backends.cpu import jit; jit.compile_object = None\n"
+    second = run_python(GAUSSIAN + forbid + "    print(gauss(50).tobytes())", KERNFOLD_CACHE_DIR=str(tmp_path))
+    assert first.stdout == second.stdout and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("change", ["features", "processor", "compiler"])
+def test_another_processor_or_compiler_gets_another_entry(change, tmp_path, monkeypatch, launches):
+    lazy_gauss(*clouds(3, 4)).sum(1)
+    monkeypatch.setenv("KERNFOLD_CACHE_DIR", str(tmp_path))
+    load, target = cpu_launch._loaded.__wrapped__, cpu_launch.host_target()
+    monkeypatch.setattr(jit, "compile_object", lambda *args: b"code")
+    monkeypatch.setattr(jit, "load", lambda *args: [])
+    load(launches[0].problem, launches[0].plan.schedule, target)
+    if change == "compiler":
+        monkeypatch.setattr(jit, "VERSION", "another")
+    else:
+        target = replace(target, **{change: "another"})
+    load(launches[0].problem, launches[0].plan.schedule, target)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC does not exist for macOS")
+def test_another_gpu_architecture_gets_another_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNFOLD_CACHE_DIR", str(tmp_path))
+    cubins = [cubin_for('extern "C" __global__ void nothing() {}', architecture) for architecture in (80, 90, 80)]
+    assert cubins[0] == cubins[2] != cubins[1] and len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNFOLD_CACHE_DIR", str(tmp_path))
+    assert disk_cache.compiled("source", "tools", lambda: b"first") == b"first"
+    assert disk_cache.compiled("source", "tools", lambda: b"second") == b"first"
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert disk_cache.compiled("source", "tools", lambda: b"third") == b"third"
+
+
+@pytest.mark.parametrize("fault", ["not a folder", pytest.param("open to all", marks=posix_only)])
+def test_an_unusable_folder_gives_one_warning(fault, tmp_path, monkeypatch, caplog):
+    folder = tmp_path / "cache"
+    if fault == "not a folder":
+        folder.write_text("")
+    else:
+        folder.mkdir()
+        folder.chmod(0o777)
+    monkeypatch.setenv("KERNFOLD_CACHE_DIR", str(folder))
+    assert disk_cache.compiled("source", "tools", lambda: b"first") == b"first"
+    assert disk_cache.compiled("source", "tools", lambda: b"second") == b"second"
+    assert len(caplog.records) == 1 and "KERNFOLD_CACHE_DIR" in caplog.text
+
+
+def test_import_is_quiet_and_light(tmp_path):
+    done = run_python(
+        """
+        import sys, threading, kernfold
+        assert not {"torch", "jax", "llvmlite", "cuda"} & set(sys.modules), sys.modules.keys()
+        assert threading.active_count() == 1
+        """,
+        KERNFOLD_CACHE_DIR=str(tmp_path / "cache"),
+    )
+    assert done.stdout + done.stderr == "" and not list(tmp_path.iterdir())
+
+
+def test_doctor_runs_a_kernel_on_each_back_end(capsys):
+    assert main(["doctor"]) == 0
+    assert capsys.readouterr().out.count("a Gaussian sum is right") == 1 + torch.cuda.device_count()
+
+
+def test_doctor_fails_on_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(np, "exp", np.exp2)
+    assert main(["doctor"]) == 1
+    assert "FAILED: a Gaussian sum is wrong" in capsys.readouterr().out
+
+
+def test_doctor_names_the_pip_command_for_what_is_missing():
+    done = run_python("""
+        import sys
+        sys.modules.update(torch=None, cuda=None)
+        from kernfold.cli import main
+        sys.exit(main(["doctor"]))
+    """)
+    assert "pip install torch" in done.stdout and "pip install 'cuda-bindings" in done.stdout
