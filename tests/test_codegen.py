@@ -75,11 +75,11 @@ def test_cuda_compiles_every_op(name, dtype, launches):
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_cuda_compiles_every_reduction_on_every_schedule(name, dtype, launches):
     forward, *backward = _reduce(name, launches, grad=True, dtype=dtype)
-    many, few = gpu_schedules(body_of(forward.problem))
+    schedules = list(gpu_schedules(body_of(forward.problem)))
     architectures = itertools.cycle(ARCHITECTURES)
-    for schedule, split in itertools.product((few, many), (False, True)):
+    for schedule, split in itertools.product(schedules, (False, True)):
         _compile_for_cuda(forward.problem, replace(schedule, split=split), [next(architectures)])
-    unusual = replace(few, tile=0, split=True, batch_rank=3, index_dtype="int64")
+    unusual = replace(schedules[-1], tile=0, split=True, batch_rank=3, index_dtype="int64")
     _compile_for_cuda(forward.problem, unusual, [next(architectures)])
     for launch in backward:
         _compile_for_cuda(launch.problem, _schedule(launch, H100, 5, 50), [next(architectures)])

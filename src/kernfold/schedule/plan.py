@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from kernfold.formula.dtypes import FLOAT64, ITEMSIZE, index_dtype
 from kernfold.problem.batches import merged_batch_axes
 from kernfold.problem.problem import Extent, Problem
-from kernfold.problem.reductions import KMin, LogSumExp
+from kernfold.problem.reductions import KMin, LogSumExp, Sum
 from kernfold.schedule.body import Body, body_of, words
 
 # Terms added plainly before a compensated step: at worst 31 roundings, under 16 eps.
@@ -25,12 +25,13 @@ _CPU_LONGEST_TASK: Final = 150_000_000
 _WARP: Final = 32
 _WARP_SCHEDULERS: Final = 4
 _GPU_TASKS_PER_MULTIPROCESSOR: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_GPU_LONGEST_REGISTER_LIST: Final = 32
 # In clock cycles.
 _GPU_TASK_START: Final = 400
 _GPU_SECOND_LAUNCH: Final = 12_000
 _GPU_MERGE_STEP: Final = 100
 _GPU_SHARED_BYTES: Final = 48 << 10
-_GPU_PREFERRED_SHARED_BYTES: Final = 16 << 10
+_GPU_SHARED_BYTES_PER_LANE: Final = 128
 
 
 @dataclass(frozen=True)
@@ -144,18 +145,24 @@ def _gpu_work(body: Body) -> _Work:
 
 
 def gpu_schedules(body: Body) -> Iterator[Schedule]:
-    """One for many rows, then one for few."""
+    """From the most rows a task to the fewest. The bounds keep registers and unrolled code in check."""
     work = _gpu_work(body)
-    column_bytes = 4 * (words(body.column_values) + 3)
-    registers = body.row_words + work.state_words
-    copies = _largest_power_of_two(min(64 // max(registers, 1), 200 // work.per_pair), 4)
-    for lanes, rows_per_lane in ((4 * _WARP, copies), (_WARP, 1)):
-        budget = _GPU_PREFERRED_SHARED_BYTES if lanes > _WARP else _GPU_PREFERRED_SHARED_BYTES // 4
-        tile = max(_largest_power_of_two(budget // column_bytes, max(lanes * rows_per_lane, 128)), BLOCK)
-        if tile * (column_bytes + 32) > _GPU_SHARED_BYTES or not body.column_values:
-            tile = 0
-        chunk = _largest_power_of_two(min(640 // (work.per_pair * rows_per_lane), 256 // column_bytes + 1), 8)
-        yield Schedule(lanes, rows_per_lane, chunk, tile, longest_register_list=32)
+    only_adds = all(isinstance(reduction, Sum) for reduction in body.reductions)
+    column_bytes = 16 * _ceil_div(words(body.column_values), 4)
+    registers = max(body.row_words + work.state_words, 1)
+    copies = _largest_power_of_two(min(64 // registers, 100 // work.per_pair), 8 if only_adds else 4)
+    shapes = [(4 * _WARP, copies), *[(4 * _WARP, 4)] * (copies > 4), (_WARP, 1)]
+    for lanes, rows_per_lane in shapes:
+        tile = 0
+        # The margin is for padding between dtypes.
+        if 0 < column_bytes <= _GPU_SHARED_BYTES // BLOCK - 64:
+            fitting = lanes * _GPU_SHARED_BYTES_PER_LANE // column_bytes
+            tile = max(_largest_power_of_two(fitting, max(lanes * rows_per_lane, 128)), BLOCK)
+        longest_chunk = 1 if work.list_length > _GPU_LONGEST_REGISTER_LIST else 16 if only_adds else 8
+        chunk = min(1100 // (work.per_pair * rows_per_lane), 256 // max(column_bytes, 1))
+        yield Schedule(
+            lanes, rows_per_lane, _largest_power_of_two(chunk, longest_chunk), tile, _GPU_LONGEST_REGISTER_LIST
+        )
 
 
 @lru_cache(maxsize=256)

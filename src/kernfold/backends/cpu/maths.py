@@ -161,6 +161,7 @@ def _sine(x: Value, name: str) -> Value:
 def library(isa: str, lanes: int) -> Library:
     return {
         "exp2": partial(_exp2_avx512, lanes=lanes) if isa == "avx512" else _exp2,
+        "any_lane": lambda condition: condition,  # a branch on a vector asks just that
         "log": _log,
         "pow": _pow,
         "sin": partial(_sine, name="sin"),

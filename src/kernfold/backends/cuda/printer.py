@@ -18,6 +18,7 @@ _EXPRESSIONS: Final = {
     "lt": "{0} < {1}", "le": "{0} <= {1}", "eq": "{0} == {1}", "ne": "{0} != {1}",
     "and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "!{0}",
     "shift_left": "{0} << {1}", "shift_right": "{0} >> {1}", "where": "{0} ? {1} : {2}",
+    "any_lane": "__any_sync(0xffffffff, {0})",
     "get": "{0}", "cast": "({type}){0}", "advance": "{0} + {1}",
     "task": "blockIdx.x", "lane": "threadIdx.x + {attr}",
     "load": "{0}[{attr}]", "load_lanes": "{0}[threadIdx.x + {attr}]",

@@ -4,7 +4,8 @@ from typing import Final
 
 from kernfold.problem import reductions
 from kernfold.schedule.accumulators.base import Accumulator, DenseStore
-from kernfold.schedule.accumulators.selections import ExtremumAccumulator, KMinAccumulator
+from kernfold.schedule.accumulators.extremum import ExtremumAccumulator
+from kernfold.schedule.accumulators.kmin import KMinAccumulator
 from kernfold.schedule.accumulators.sums import LogSumExpAccumulator, SumAccumulator
 
 ACCUMULATORS: Final[dict[type[reductions.Reduction], type[Accumulator]]] = {
