@@ -13,8 +13,8 @@ SPECIALS = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1e-42, 1e30, 
 
 
 def test_every_primitive_has_a_program():
-    only_in_derivatives = {"rsqrt_or_zero", "shifted_exp"}
-    assert set(ELEMENTWISE) == set(OPS) - only_in_derivatives
+    internal = {"rsqrt_or_zero", "shifted_exp", "exactly"}
+    assert set(ELEMENTWISE) == set(OPS) - internal
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
@@ -98,6 +98,38 @@ def test_comparisons_see_correctly_rounded_quotients_and_roots(device, dtype):
     for divisor in (41, 47, 49, 55):
         assert (kf.rows(n) * kf.cols(n) / divisor == 1).sum() == (n[:, None] * n == divisor).sum()
     assert_close((((kf.rows(n) * kf.cols(n)).sqrt() == kf.rows(n)) * 1.0).sum(axis=1), torch.ones(199))
+
+
+@pytest.mark.parametrize("radius", [3, 10, 41, 49])
+def test_kernels_that_end_exactly_on_grid_points(radius, device, dtype):
+    """With a reciprocal, 1 - r / radius could be slightly negative on the boundary."""
+    grid = torch.arange(120, dtype=dtype, device=device)
+    lazy, dense = ((kf.rows(grid) - kf.cols(grid)) ** 2).sqrt(), (exact(grid)[:, None] - exact(grid)).abs()
+    for program in (
+        lambda r: torch.where(r / radius <= 1, (1 - r / radius).sqrt(), 0),
+        lambda r: torch.where(r <= radius, (2 * (1 - r / radius)) ** 1.5 + (1 - r / radius) ** 0.3, 0),
+    ):
+        assert_close(program(lazy).sum(1), program(dense).sum(1))
+    assert_close((lazy / radius).astype("int64").sum(1), (dense / radius).long().sum(1))
+
+
+def test_equal_products_cancel_in_comparisons_and_dense_output(device, dtype):
+    u, v = (points[:, 0] for points in clouds(100, 100, dtype=dtype, device=device))
+    cross = kf.rows(u) * kf.cols(v) - kf.rows(v) * kf.cols(u)
+    assert (cross == 0).sum() == 100
+    assert torch.equal(cross.dense(), -cross.dense().T)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sin", "cos"])
+def test_functions_of_a_parameter_a_row_and_a_column(name, device):
+    x, y = (points[:, 0] for points in clouds(70, 9, device=device, grad=True))
+
+    def program(x_i, y_j, p):
+        function = getattr(torch, name)
+        return (-(function(x_i) - function(y_j)) / function(p)).exp().sum(1)
+
+    got = program(kf.rows(x), kf.cols(y), kf.rows(y[:1]) / 3)
+    assert_same_derivatives(got, program(exact(x)[:, None], exact(y), exact(y[0]) / 3), [x, y])
 
 
 @pytest.mark.parametrize("scale", [1e-41, 3e38, 0.0, INF, NAN])

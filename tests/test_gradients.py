@@ -129,6 +129,26 @@ def test_a_branch_not_taken_shields_a_whole_row(device):
     assert_close(y.grad, torch.tensor([2.0, 2.0]).log())
 
 
+def test_a_branch_not_taken_shields_a_softmax(device):
+    x = torch.tensor([1.0, -1.0], dtype=torch.float64, device=device, requires_grad=True)
+    y = random(3, device=device, grad=True)
+    got = kf.where(kf.rows(x) > 0, (kf.rows(x).sqrt() * kf.cols(y)).softmax(1), 0) @ y
+    first = (exact(x[0]).sqrt() * exact(y)).softmax(0) @ exact(y)
+    assert_same_derivatives(got, torch.stack([first, 0 * first]), [x, y])
+
+
+def test_the_gradient_of_a_cost_matrix_at_a_low_temperature(device):
+    cost = random(30, 50, dtype=torch.float32, device=device, grad=True)
+    (-(kf.rows(torch.zeros(30, device=device)) + cost) / 1e-9).logsumexp(1).sum().backward()
+    assert_close(cost.grad * -1e-9, torch.nn.functional.one_hot(cost.argmin(1), 50))
+
+
+def test_a_zero_cotangent_without_memory(device):
+    """The derivative of sign() is one."""
+    x, y = clouds(5, 6, device=device, grad=True)
+    assert_same_derivatives(lazy_gauss(x, y).sum(1).abs(), dense_gauss(x, y).sum(1).abs(), [x, y], order=2)
+
+
 def test_pairs_that_min_passes_over_add_nothing(device):
     x = torch.tensor([1.0, 2.0], device=device, requires_grad=True)
     y = torch.tensor([INF, 3.0, 3.0], device=device, requires_grad=True)

@@ -7,6 +7,7 @@ import torch
 from support import assert_close, clouds, dense_sqdist, lazy_sqdist
 
 import kernfold as kf
+from kernfold.formula.node import COL, ROW
 
 X, Y = (points.numpy() for points in clouds(5, 8))
 
@@ -103,6 +104,33 @@ def test_framework_functions_and_reflected_operators(xp):
 def test_a_list_keeps_the_precision_of_the_formula(device):
     x = torch.asarray(X, device=device)
     assert_close((kf.rows(x) * [0.1, 0.2, 3]).sum(1), X * [0.1, 0.2, 3], 1e-15)
+    assert_close(kf.where(kf.rows(x) > 0.5, [0.1], kf.rows(x)).sum(1), np.where(X > 0.5, 0.1, X), 1e-15)
+    assert (kf.rows(x.float()) * [0.1, 0.2, 3]).dtype == torch.float32
+
+
+def test_formulas_of_indices_take_the_framework_of_what_they_join():
+    i, j = kf.row_index(5), kf.col_index(8)
+    single = lazy_sqdist(*clouds(5, 8, dtype=torch.float32))
+    for term in ((i - j) / 2, (i == j) * 1e9, kf.where(i == j, 0.0, 1.0)):
+        assert (single * term).dtype == (term * torch.ones(8)).dtype == (term @ torch.ones(8)).dtype == torch.float32
+        assert (term * np.ones(8, np.float32)).dtype == np.float64
+    assert (single * (i.astype("float64") - j)).dtype == torch.float64
+    assert (kf.row_index(2**32) - kf.col_index(2**32)).shape == (2**32, 2**32)
+
+
+def test_torch_spellings():
+    x, y = clouds(5, 8)
+    lazy, dense, sevens = lazy_sqdist(x, y), dense_sqdist(x, y), torch.full((5, 8), 7.0)
+    assert_close(sevens.where(lazy > 0.5, 0.0).dense(), sevens.where(dense > 0.5, 0.0))
+    assert_close(torch.nn.functional.softmax(lazy, dim=1) @ y, dense.softmax(1) @ y)
+
+
+@pytest.mark.parametrize("xp", [np, torch])
+def test_a_broadcast_view_is_not_copied_for_all_pairs(xp, launches):
+    x = xp.asarray(np.linspace(0, 1, 5000))
+    lazy = kf.rows(x) * xp.broadcast_to(x, (5000, 5000))
+    assert_close(lazy.sum(1), x * x.sum())
+    assert [leaf.attr[1] for leaf in launches[0].problem.operands] == [(ROW,), (COL,)]
 
 
 def test_astype():

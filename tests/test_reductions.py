@@ -117,6 +117,22 @@ def test_softmax_times_values_is_one_pass(device):
     assert "softmax-weighted sum" in kf.explain(lazy_sqdist(x, y).softmax(0).T, times=x)
 
 
+@pytest.mark.parametrize("temperature", [1e-4, 1e-10, 1e-18])
+def test_a_cold_softmax_stays_normalised_in_any_use(temperature, device):
+    weights = (-lazy_sqdist(*clouds(100, 80, dtype=torch.float32, device=device)) / temperature).softmax(1)
+    for sums in (weights.dense().sum(1), weights.sum(1)):
+        assert_close(sums, torch.ones(100), 1e-6)
+
+
+def test_nested_softmaxes_are_each_normalised_once(device, launches):
+    x, y = clouds(6, 7, device=device)
+    lazy, dense = lazy_sqdist(x, y), dense_sqdist(x, y)
+    for depth in range(8):
+        lazy, dense = lazy.softmax(depth % 2), dense.softmax(depth % 2)
+    assert_close(lazy.sum(1), dense.sum(1))
+    assert len(launches) == 9
+
+
 def test_an_array_beside_its_own_transpose(device):
     u = random(40, device=device)
     assert_close((kf.rows(u) - 2 * kf.rows(u).T) @ u, (u[:, None] - 2 * u) @ u)

@@ -55,7 +55,7 @@ def _nvrtc() -> Iterator[str]:
 
 
 def _gpus() -> Iterator[str]:
-    yield f"driver for CUDA {driver.driver_version()}"
+    yield "driver for CUDA {}.{}".format(*driver.release())
     for gpu in range(driver.device_count()):
         yield f"cuda:{gpu} is {driver.device(gpu)}"
         yield _run_kernel(f"cuda:{gpu}")

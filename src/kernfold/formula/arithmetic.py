@@ -1,14 +1,15 @@
 """The pass that chooses the machine arithmetic of scalar formulas.
 
-Each node gets two forms. The *exact* one divides and takes roots as IEEE 754 does; comparisons, selections and
-dense output use it, so that they agree with dense code on ties. The *fast* one, for sums, adds at most a few
-roundings to a term, which the accuracy contract allows:
+Each node gets two forms. The *exact* one rounds every step as IEEE 754 does, save for fusing products within a sum
+over an axis. Comparisons, selections and dense output use it, so that they agree with dense code on ties. The *fast*
+one, for sums, changes a term by a few roundings, which the accuracy contract allows:
 
+- a product is fused into the addition that follows it;
 - factors that are the same for all pairs are multiplied together once, a divisor as its reciprocal;
 - divisions and roots may be off by 2 units in the last place.
 
-Both fuse a product into the sum that follows it. A node's form depends on nothing but the nodes under it, so a
-gradient pass recomputes a value bit for bit.
+A few roundings can push a difference below 0, so a root, logarithm or power of one takes its exact form.
+A node's form depends on nothing but the nodes under it, so a gradient pass recomputes a value bit for bit.
 """
 
 import math
@@ -18,6 +19,7 @@ from typing import Final, NamedTuple
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, INT32
 from kernfold.formula.node import COMPARISONS, PAIR, Node, apply
+from kernfold.formula.scalars import ANY_ORDER
 
 LOG2_E: Final = math.log2(math.e)
 
@@ -87,8 +89,11 @@ def _instructions(node: Node, args: Sequence[Node], fast: bool) -> Node:
         if op in COMPARISONS:
             return apply(op, *(graph.cast(arg, INT32) for arg in args))
         return first if op == "abs" else apply(_ON_BOOLEANS.get(op, op), *args)
-    if op in ("add", "sub") and node.dtype in FLOATS:
-        return _fused_add(op, *args)
+    if op == "exactly":
+        return first
+    if op in ("add", "sub"):
+        may_fuse = node.dtype in FLOATS and (fast or node.attr == ANY_ORDER)
+        return _fused_add(op, *args) if may_fuse else apply(op, *args)
     if op in ("div", "sqrt"):
         return _rough(op, fast, *args)
     if op == "fixed_power":
@@ -102,6 +107,19 @@ def _instructions(node: Node, args: Sequence[Node], fast: bool) -> Node:
     return graph.make(op, args, node.attr, (), node.dtype)
 
 
+def _is_a_step(node: Node) -> bool:
+    """Whether the least change of an argument can change the result by a whole unit."""
+    return node.op in COMPARISONS or (node.op == "cast" and node.dtype not in FLOATS)
+
+
+def _is_square(node: Node) -> bool:
+    return (node.op == "fixed_power" and node.attr % 2 == 0) or (node.op == "mul" and node.args[0] is node.args[1])
+
+
+def _is_undefined_below_zero(node: Node) -> bool:
+    return node.op in ("sqrt", "rsqrt_or_zero", "log", "pow") or (node.op == "fixed_power" and node.attr % 1 != 0)
+
+
 class Arithmetic:
     """The exact and the fast form of every node under `roots`."""
 
@@ -109,11 +127,24 @@ class Arithmetic:
         self._exact: dict[Node, Node] = {}
         self._fast: dict[Node, Scaled] = {}
         self._must_be_normal: dict[Node, list[Node]] = {}
+        never_negative: set[Node] = set()
+        unsure_of_sign: set[Node] = set()
         for node in graph.walk(roots):
             exact = _instructions(node, [self._exact[arg] for arg in node.args], False) if node.args else node
             self._exact[node] = exact
-            per_pair = node.args and node.depends == PAIR and node.op not in COMPARISONS
-            self._fast[node] = self._lower_fast(node) if per_pair else Scaled(exact)
+            if not node.args or node.depends != PAIR or node.op == "exactly" or _is_a_step(node):
+                self._fast[node] = Scaled(exact)
+                continue
+            args = [self._fast[arg] for arg in node.args]
+            if _is_undefined_below_zero(node) and node.args[0] in unsure_of_sign:
+                args[0] = Scaled(self._exact[node.args[0]])
+            self._fast[node] = self._lower_fast(node, args)
+            if _is_square(node) or node.op == "exp" or (node.op == "add" and never_negative.issuperset(node.args)):
+                never_negative.add(node)
+            elif not unsure_of_sign.isdisjoint(node.args) or (
+                node.op in ("add", "sub") and self.fast(node) is not exact
+            ):
+                unsure_of_sign.add(node)
 
     def exact(self, node: Node) -> Node:
         return self._exact[node]
@@ -132,8 +163,7 @@ class Arithmetic:
         self._must_be_normal[scale] = [scale]
         return Scaled(value.core, scale)
 
-    def _lower_fast(self, node: Node) -> Scaled:
-        args = [self._fast[arg] for arg in node.args]
+    def _lower_fast(self, node: Node, args: list[Scaled]) -> Scaled:
         if node.dtype in FLOATS:
             first, last = args[0], args[-1]
             if node.op == "neg":

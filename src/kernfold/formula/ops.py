@@ -77,6 +77,8 @@ _TABLE = [
     Op("exp", 1, Takes.FLOATS, lambda r, a: [[r]]),
     # exp(score - shift) with the score rounded first, so that every pass over a softmax sees the same weights.
     Op("shifted_exp", 2, Takes.FLOATS, lambda r, a, b: [[r], [_like(r, -1), r]]),
+    # The argument, computed with exact arithmetic in every kind of pass.
+    Op("exactly", 1, Takes.FLOATS, lambda r, a: [[]]),
     Op("log", 1, Takes.FLOATS, lambda r, a: [[1 / a]], cost=25),
     Op("sin", 1, Takes.FLOATS, lambda r, a: [[apply("cos", a)]], cost=30),
     Op("cos", 1, Takes.FLOATS, lambda r, a: [[_like(r, -1), apply("sin", a)]], cost=30),

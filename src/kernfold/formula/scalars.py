@@ -12,6 +12,9 @@ from kernfold.formula.node import Axes, Node, Shape
 # Longer sums are added as a tree of such chains, which bounds their rounding error.
 _LONGEST_CHAIN: Final = 8
 
+# The attribute of an addition within a sum over an axis, whose rounding dense code leaves open too.
+ANY_ORDER: Final = "any order"
+
 
 class Element(NamedTuple):
     """The attribute of an `element` node: one of the `width` components of a point of an array operand."""
@@ -36,7 +39,7 @@ def _add_up(terms: list[Node], dtype: str) -> Node:
     if not terms:
         return graph.const(0, dtype)
     if len(terms) <= _LONGEST_CHAIN:
-        return reduce(Node.__add__, terms)
+        return reduce(lambda total, term: graph.apply("add", total, term, attr=ANY_ORDER), terms)
     half = len(terms) // 2
     return _add_up(terms[:half], dtype) + _add_up(terms[half:], dtype)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
-from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
+from kernfold.frameworks.place import ArrayInfo, Place, first_of_repeats, unsupported_dtype
 
 _NAMES: Final = {dtype: name for name in ITEMSIZE for dtype in (np.dtype(name), np.dtype(name).newbyteorder())}
 
@@ -30,6 +30,9 @@ class _NumpyPlace(Place):
     def address(self, array: Any) -> int:
         address: int = array.ctypes.data
         return address
+
+    def without_repeats(self, array: Any, axes: int) -> Any:
+        return np.asarray(array)[first_of_repeats(array.strides[:axes])]
 
     def native_dtype(self, dtype: str) -> Any:
         return np.dtype(dtype)

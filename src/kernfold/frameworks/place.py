@@ -32,6 +32,14 @@ class Place:
     def stream(self) -> int:
         return 0
 
+    def default_gpu(self) -> int:
+        """The GPU that `device="cuda"` means."""
+        return 0
+
+    def without_repeats(self, array: Any, axes: int) -> Any:
+        """A view in which each of the first `axes` axes that only repeats its first entry has length 1."""
+        raise NotImplementedError
+
     def native_dtype(self, dtype: str) -> Any:
         raise NotImplementedError
 
@@ -56,6 +64,10 @@ class Place:
 
 # An array's place, shape and dtype.
 ArrayInfo = tuple[Place, Shape, str]
+
+
+def first_of_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(None) if stride else slice(1) for stride in strides)
 
 
 def unsupported_dtype(dtype: object) -> TypeError:

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from kernfold.formula.dtypes import FLOAT32, ITEMSIZE, KIND_RANK
 from kernfold.formula.node import Shape
-from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
+from kernfold.frameworks.place import ArrayInfo, Place, first_of_repeats, unsupported_dtype
 from kernfold.frameworks.torch_autograd import Call, fold_with_gradients
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.dispatch import launch_for
@@ -37,6 +37,9 @@ class _TorchPlace(Place):
         return _place, (self.gpu,)
 
     def packed(self, array: Any) -> Any:
+        # Autograd passes some zero cotangents as tensors without memory.
+        if array._is_zerotensor():
+            return torch.zeros(array.shape, dtype=array.dtype, device=self._device)
         return (array.resolve_neg() if array.is_neg() else array).contiguous()
 
     def empty(self, shape: Shape, dtype: str) -> Any:
@@ -51,6 +54,15 @@ class _TorchPlace(Place):
     def stream(self) -> int:
         stream: int = _current_stream(self.gpu)
         return stream
+
+    def default_gpu(self) -> int:
+        if self.gpu is not None:
+            return self.gpu
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+
+    def without_repeats(self, array: Any, axes: int) -> Any:
+        # Each repeat has a gradient of its own.
+        return array if array.requires_grad else array[first_of_repeats(array.stride()[:axes])]
 
     def native_dtype(self, dtype: str) -> Any:
         return _DTYPES[dtype]

@@ -213,11 +213,16 @@ class LazyArray:
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        return _override(function.__name__.removeprefix("__").removesuffix("__"), args, kwargs or {})
+        name = function.__name__.removeprefix("__").removesuffix("__")
+        if name == "where" and hasattr(function, "__objclass__"):
+            # The method takes the condition second.
+            args = (*args[1::-1], *args[2:])
+        return _override(name, args, {key: value for key, value in (kwargs or {}).items() if key != "_stacklevel"})
 
 
 def _override(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if name not in OVERRIDES or "out" in kwargs:
         what = f"`{name}` in place" if name in OVERRIDES else f"`{name}`"
         raise TypeError(f"Lazy arrays do not support {what}. Write it with other operations, or call .dense() first.")
-    return OVERRIDES[name](*args, **kwargs)
+    # A None is a default that the framework filled in.
+    return OVERRIDES[name](*args, **{key: value for key, value in kwargs.items() if value is not None})

@@ -31,30 +31,34 @@ def _chosen_gpu(place: Place, device: object) -> int | None:
     match = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", str(device))
     if match is None:
         raise ValueError(f"Unknown device {device!r}. Pass 'cpu', 'cuda' or one such as 'cuda:1'.")
-    gpu = None if match[0] == "cpu" else int(match[1]) if match[1] else place.gpu or 0
+    gpu = None if match[0] == "cpu" else int(match[1]) if match[1] else place.default_gpu()
     if place.gpu not in (None, gpu):
         raise ValueError(f"Cannot run on {device}: the arrays are {place}. Move them first, or leave `device` out.")
     return gpu
 
 
-def _softmax_weights(term: Term, device: object) -> Term:
+def _softmax_weights(term: Term, device: object, normalised: dict[Term, Term]) -> Term:
     """A softmax that is not simply multiplied by values takes a pass of its own to normalise."""
-    (score,), axis = term.args, term.step[2]
+    # Both passes must round the score alike, or at a low temperature the weights would be far off.
+    score, axis = terms.unary("exactly", term.args[0]), term.step[2]
     layout = score.layout.reduced(axis)
-    residuals = prepare([score], score.layout, score.place, Request(LogSumExp, axis, ("shift", "total")), device).run()
+    request = Request(LogSumExp, axis, ("shift", "total"))
+    residuals = prepare([score], score.layout, score.place, request, device, normalised).run()
     shift, total = (terms.array_term(*terms.as_array(array), layout) for array in residuals)
     weights = Term(("shifted_exp", term.dtype, None), (score, shift), term.layout, term.dtype, term.place)
     return Term(("div", term.dtype, None), (weights, total), term.layout, term.dtype, term.place)
 
 
-def _flatten(formulas: Sequence[Term], device: object) -> tuple[Steps, list[Term]]:
+def _flatten(formulas: Sequence[Term], device: object, normalised: dict[Term, Term]) -> tuple[Steps, list[Term]]:
     """The steps, breadth first, and the term of each."""
     order = list(formulas)
     positions = {term: position for position, term in enumerate(order)}
     steps: list[Step | int] = []
     for term in order:
         if term.step[0] == "softmax":
-            term = _softmax_weights(term, device)  # noqa: PLW2901
+            if term not in normalised:
+                normalised[term] = _softmax_weights(term, device, normalised)
+            term = normalised[term]  # noqa: PLW2901
         steps.append(term.step)
         for arg in term.args:
             if arg not in positions:
@@ -64,11 +68,18 @@ def _flatten(formulas: Sequence[Term], device: object) -> tuple[Steps, list[Term
     return tuple(steps), order
 
 
-def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, request: Request, device: object) -> Call:
-    """`layout` gives the batch and pair axes that the formulas broadcast to."""
+def prepare(
+    formulas: Sequence[Term],
+    layout: Layout,
+    place: Place | None,
+    request: Request,
+    device: object,
+    normalised: dict[Term, Term] | None = None,
+) -> Call:
+    """`layout` gives the batch and pair axes that the formulas broadcast to. `normalised` holds softmaxes done."""
     place = place or NUMPY
     gpu = place.gpu if device is None else _chosen_gpu(place, device)
-    steps, order = _flatten(formulas, device)
+    steps, order = _flatten(formulas, device, {} if normalised is None else normalised)
     problem, sources = translate(steps, len(formulas), request)  # type: ignore[arg-type]
     leaves = [order[source] for source in sources]
     for slot in problem.array_slots:

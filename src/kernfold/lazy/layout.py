@@ -2,6 +2,7 @@
 
 import operator
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,10 +70,10 @@ def broadcast_layouts(first: Layout, second: Layout, doing: str) -> Layout:
         return ValueError(f"Cannot {doing} arrays of shapes {first.shape} and {second.shape}: {reason}")
 
     def joined(a: Shape, b: Shape, what: str, remedy: str) -> Shape:
-        try:
-            return a if a == b else np.broadcast_shapes(a, b)
-        except ValueError:
-            raise refuse(f"{what} must match or be 1. {remedy}") from None
+        lengths = list(zip_longest(a[::-1], b[::-1], fillvalue=1))[::-1]
+        if any(m != n and 1 not in (m, n) for m, n in lengths):
+            raise refuse(f"{what} must match or be 1. {remedy}")
+        return tuple(n if m == 1 else m for m, n in lengths)
 
     if len(first.value) != len(second.value):
         raise refuse(

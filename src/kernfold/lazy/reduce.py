@@ -140,7 +140,7 @@ def product_call(term: Term, other: Any, device: object, on_the_left: bool = Fal
             array, info = terms.as_array(array.swapaxes(-1, -2))
     values = terms.array_term(array, info, values_layout)
     if dtype != term.dtype:
-        dtype = place.common_dtype(term.dtype, dtype)
+        dtype = terms.product_dtype(term, place, dtype)
     if dtype == BOOL:
         raise TypeError("Cannot take the matrix product of two boolean arrays. Convert one to a number type.")
     if term.step[0] == "softmax" and term.step[2] == COL:

@@ -95,13 +95,39 @@ def shared_place(first: Place | None, second: Place | None, a: Shape, b: Shape) 
     raise ValueError(f"Cannot mix an array of shape {a} ({first}) with one of shape {b} ({second}). {remedy}")
 
 
+def _has_default_float(term: Term) -> bool:
+    """Whether a term of indices and numbers alone is float64 only because it has met no framework yet."""
+    if term.place is not None or term.dtype != FLOAT64:
+        return False
+    found = {term}
+    pending = [term]
+    while pending:
+        new = {arg for arg in pending.pop().args if arg.dtype == FLOAT64} - found
+        found |= new
+        pending += new
+    return all(each.step[0] != "cast" for each in found)
+
+
+def _plain_term(array: Any, info: ArrayInfo, trailing: int) -> Term:
+    place, shape, dtype = info
+    layout = plain_layout(shape, trailing)
+    if layout.rows <= 1 or layout.cols <= 1:
+        return array_term(array, info, layout)
+    # A broadcast view would otherwise be copied at the size of all pairs.
+    array, info = as_array(place.without_repeats(array, len(shape) - trailing))
+    return Term(
+        ("cast", dtype, None), (array_term(array, info, plain_layout(info[1], trailing)),), layout, dtype, place
+    )
+
+
 def _adopt(operand: Any, lead: Term) -> tuple[Term | float, int]:
     """A term or a Python number for anything that may be an operand beside `lead`, and its say in the dtype."""
+    weak_scalars = (lead.place or NUMPY).scalars_are_weak
     if isinstance(operand, Term):
-        return operand, _ARRAY
+        return operand, _NUMBER if weak_scalars and _has_default_float(operand) else _ARRAY
     if isinstance(operand, np.generic) and operand.dtype.kind in "biuf":
-        number = operand.item()
-        if (lead.place or NUMPY).scalars_are_weak or operand.dtype.name not in KIND_RANK:
+        number = float(operand) if isinstance(operand, np.floating) else operand.item()
+        if weak_scalars or operand.dtype.name not in KIND_RANK:
             return number, _NUMBER
         term = _number_term(number, operand.dtype.name)
         term.layout = plain_layout((), len(lead.layout.value))
@@ -109,12 +135,20 @@ def _adopt(operand: Any, lead: Term) -> tuple[Term | float, int]:
     for kind in _NUMBER_DTYPES:
         if isinstance(operand, kind):
             return kind(operand), _NUMBER
-    array, info = as_array(operand, lead.place, lead.dtype)
+    array, info = as_array(operand, lead.place)
     place, shape, _ = info
+    say = _ARRAY
+    if place.scalars_are_weak:
+        say = _NUMBER if isinstance(operand, list | tuple) else _ARRAY if shape else _SCALAR_ARRAY
     if lead.place not in (None, place) and (moved := lead.place.welcome(array, place)) is not None:
         array, info = as_array(moved)
-    say = _SCALAR_ARRAY if place.scalars_are_weak and not shape else _ARRAY
-    return array_term(array, info, plain_layout(shape, len(lead.layout.value))), say
+    return _plain_term(array, info, len(lead.layout.value)), say
+
+
+def product_dtype(term: Term, place: Place, dtype: str) -> str:
+    """That of `term` times an array of `place` and `dtype`."""
+    is_weak = place.scalars_are_weak and _has_default_float(term)
+    return place.common_dtype(place.default_float() if is_weak else term.dtype, dtype)
 
 
 def _promoted(operands: Sequence[tuple[Term | float, int]], place: Place) -> str:
@@ -144,6 +178,9 @@ def elementwise(name: str, *operands: Any) -> Term:
     """A primitive on operands of any kind, at least one of them a term."""
     lazy = [operand for operand in operands if isinstance(operand, Term)]
     lead = next((term for term in lazy if term.place is not None), lazy[0])
+    if lead.place is None and (info := next(filter(None, map(frameworks.inspect, operands)), None)):
+        # An array among the operands decides whose rules apply.
+        lead = Term(lead.step, lead.args, lead.layout, lead.dtype, info[0])
     adopted = [_adopt(operand, lead) for operand in operands]
     layout, place = lead.layout, lead.place
     for term, _ in adopted:
@@ -185,6 +222,8 @@ def power(base: Term, exponent: Any) -> Term:
     dtype = base.dtype
     if dtype not in FLOATS or isinstance(exponent, np.generic):
         dtype = _promoted([(base, _ARRAY), _adopt(exponent, base)], base.place or NUMPY)
+        if dtype == BOOL:
+            dtype = INT64
         if dtype not in FLOATS and exponent < 0:
             raise ValueError(f"Cannot raise integers to the power {exponent}. Write it as {float(exponent)}.")
     return Term(("fixed_power", dtype, float(exponent)), (base,), base.layout, dtype, base.place)

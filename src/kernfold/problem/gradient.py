@@ -8,7 +8,7 @@ from kernfold.formula import node as graph
 from kernfold.formula.node import COL, ROW, Node
 from kernfold.formula.reverse import Adjoint, Seed, adjoints
 from kernfold.problem.problem import Extent, Problem, pose, rewritten
-from kernfold.problem.reductions import Dense, Reduction, Sum
+from kernfold.problem.reductions import PairGradient, Reduction, Sum
 
 
 class Target(NamedTuple):
@@ -52,7 +52,7 @@ def _seeds(problem: Problem, has_cotangent: Sequence[bool], index_dtype: str) ->
 
 def _reduction(leaf: Node, adjoint: Adjoint) -> Reduction:
     if len(leaf.attr[1]) == 2:
-        return Dense((adjoint.joined().term(leaf.shape, leaf.dtype),))
+        return PairGradient((adjoint.joined().term(leaf.shape, leaf.dtype),))
     term = adjoint.term(leaf.shape, leaf.dtype)
     return Sum((term,) if adjoint.outer is None else (term, adjoint.outer))
 

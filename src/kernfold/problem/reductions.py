@@ -70,13 +70,19 @@ class Dense(Reduction):
     """Every value, stored with rows next to each other, since they are computed side by side."""
 
     name = "dense"
-    exact = True
+    exact: ClassVar[bool] = True
 
     def offers(self) -> dict[str, Result]:
         return {"value": Result(self.formulas[0].shape, self.formulas[0].dtype, axes=(COL, ROW))}
 
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         return [Seed(self.formulas[0], [cotangents["value"]])]
+
+
+class PairGradient(Dense):
+    """The gradient of an operand with a value for each pair. It must round scores as the forward sum did."""
+
+    exact = False
 
 
 class LogSumExp(Reduction):
@@ -95,7 +101,11 @@ class LogSumExp(Reduction):
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         rates = [rate / results["total"] if name == "value" else rate for name, rate in cotangents.items()]
         weight = apply("shifted_exp", self.formulas[0], results["shift"])
-        return [Seed(self.formulas[0], [sum(rates[1:], rates[0]), weight])]
+        guard = None
+        if "value" not in self.keep:
+            # It normalises a softmax within a formula. A NaN row that `where` leaves out there must add nothing.
+            guard = apply("or", apply("ne", rates[0], 0), apply("eq", results["total"], results["total"]))
+        return [Seed(self.formulas[0], [sum(rates[1:], rates[0]), weight], guard)]
 
 
 class SoftmaxSum(LogSumExp):

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from typing import Any, Final, NamedTuple
 
 from kernfold.backends.cuda import driver, maths, nvrtc, printer
+from kernfold.backends.cuda.bindings import CudaUnavailableError
 from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
 from kernfold.problem.problem import Extent, Problem
@@ -37,6 +38,11 @@ def _module(cubin: bytes, names: tuple[str, ...], device: driver.Device) -> list
 
 @lru_cache(maxsize=512)
 def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> tuple[list[Any], int]:
+    if nvrtc.release()[0] > driver.release()[0]:
+        raise CudaUnavailableError(
+            f"The NVIDIA driver serves CUDA {driver.release()[0]} and cannot run code from {nvrtc.version()}. "
+            "Update it, or install kernfold with its cuda12 extra in place of cuda13."
+        )
     program, source = generate(problem, schedule)
     cubin = cubin_for(source, device.architecture)
     return _module(cubin, tuple(kernel.name for kernel in program.kernels), device), program.record_bytes

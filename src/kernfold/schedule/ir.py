@@ -152,6 +152,10 @@ class Value:
     def bits_as(self, dtype: str) -> Value:
         return self.builder.define("bitcast", (self,), dtype)
 
+    def first_lane(self) -> Value:
+        """A varying value that is known to be the same on all lanes, as a uniform one."""
+        return self.builder.define("first_lane", (self,), self.dtype, varying=False)
+
     def advance(self, elements: Value) -> Value:
         return self.builder.define("advance", (self, elements), self.dtype)
 
@@ -201,9 +205,11 @@ class Builder:
     def const(self, value: float, dtype: str) -> Value:
         return Value(self, Ref("", dtype, False, as_python(value, dtype)))
 
-    def define(self, op: str, args: tuple[Value, ...], dtype: str, attr: Any = None, varying: bool = False) -> Value:
+    def define(
+        self, op: str, args: tuple[Value, ...], dtype: str, attr: Any = None, varying: bool | None = None
+    ) -> Value:
         refs = tuple([arg.ref for arg in args])
-        result = self._fresh(dtype, varying or any(ref.varying for ref in refs))
+        result = self._fresh(dtype, any(ref.varying for ref in refs) if varying is None else varying)
         self._block.append(Do(op, refs, result, attr))
         return Value(self, result)
 

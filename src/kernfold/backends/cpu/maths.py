@@ -4,7 +4,7 @@ The polynomials are minimax fits in relative error, lowest degree first.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
@@ -78,7 +78,7 @@ def _exp2(x: Value) -> Value:
 
 
 def _exp2_avx512(x: Value, lanes: int) -> Value:
-    if not x.ref.varying or lanes * ITEMSIZE[x.dtype] != 64:
+    if lanes * ITEMSIZE[x.dtype] != 64:
         return _exp2(x)
     b = x.builder
     mantissa = _polynomial(b.op("fraction", x), _EXP2[x.dtype])
@@ -137,9 +137,7 @@ def _pow(base: Value, exponent: Value) -> Value:
 
 def _sine(x: Value, name: str) -> Value:
     """sin or cos. The angle is reduced in float64; beyond 2^25 the C library takes over, one lane at a time."""
-    # Through a cell, so that even a uniform angle is a vector.
-    b, x = x.builder, Cell(x).get()
-    angle = x.cast(FLOAT64)
+    b, angle = x.builder, x.cast(FLOAT64)
     # Adding this rounds to a whole number of half turns and leaves its parity in the lowest bit.
     rounder = 1.5 * 2.0**52
     rounded = angle.fma(1 / math.pi, rounder) if name == "sin" else angle.fma(1 / math.pi, 0.5) + rounder
@@ -158,14 +156,19 @@ def _sine(x: Value, name: str) -> Value:
     return result.get()
 
 
+def _on_a_vector(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """Extends a routine for vectors to uniform values, with the same bits."""
+    return lambda x: function(x) if x.ref.varying else function(Cell(x).get()).first_lane()
+
+
 def library(isa: str, lanes: int) -> Library:
     return {
-        "exp2": partial(_exp2_avx512, lanes=lanes) if isa == "avx512" else _exp2,
+        "exp2": _on_a_vector(partial(_exp2_avx512, lanes=lanes)) if isa == "avx512" else _exp2,
         "any_lane": lambda condition: condition,  # a branch on a vector asks just that
         "log": _log,
         "pow": _pow,
-        "sin": partial(_sine, name="sin"),
-        "cos": partial(_sine, name="cos"),
+        "sin": _on_a_vector(partial(_sine, name="sin")),
+        "cos": _on_a_vector(partial(_sine, name="cos")),
         "rough_div": Value.__truediv__,
         "moderate_div": Value.__truediv__,
         "rough_sqrt": lambda x: x.builder.op("sqrt", x),

@@ -202,6 +202,8 @@ class _Function:
         if op == "lane":
             return f"add {kind} <{', '.join(f'i32 {do.attr + lane}' for lane in range(self._lanes))}>, zeroinitializer"
         first = do.args[0]
+        if op == "first_lane":
+            return f"extractelement {self._typed(first, True)}, i32 0"
         if op == "get":
             return f"load {kind}, ptr %{first.name}"
         if op in ("load", "load_lanes"):

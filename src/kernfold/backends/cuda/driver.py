@@ -30,9 +30,10 @@ def _driver() -> Any:
     return driver
 
 
-def driver_version() -> str:
+def release() -> tuple[int, int]:
+    """The newest CUDA that the driver serves."""
     number = _checked(_driver().cuDriverGetVersion(), "read the driver's version")
-    return f"{number // 1000}.{number % 1000 // 10}"
+    return number // 1000, number % 1000 // 10
 
 
 def device_count() -> int:

@@ -26,10 +26,13 @@ def _checked(outcome: Sequence[Any]) -> Any:
     return outcome[1] if len(outcome) > 1 else None
 
 
-@cache
-def version() -> str:
+def release() -> tuple[int, int]:
     _, major, minor = _nvrtc().nvrtcVersion()
-    return f"NVRTC {major}.{minor}"
+    return major, minor
+
+
+def version() -> str:
+    return "NVRTC {}.{}".format(*release())
 
 
 def compile_cubin(source: str, architecture: int, options: Sequence[str] = OPTIONS) -> bytes:

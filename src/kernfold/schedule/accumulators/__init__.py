@@ -11,6 +11,7 @@ from kernfold.schedule.accumulators.sums import LogSumExpAccumulator, SumAccumul
 ACCUMULATORS: Final[dict[type[reductions.Reduction], type[Accumulator]]] = {
     reductions.Sum: SumAccumulator,
     reductions.Dense: DenseStore,
+    reductions.PairGradient: DenseStore,
     reductions.LogSumExp: LogSumExpAccumulator,
     reductions.SoftmaxSum: LogSumExpAccumulator,
     reductions.Min: ExtremumAccumulator,
