@@ -63,6 +63,7 @@ REFUSALS = [
     (lambda: kf.rows(np.ma.masked_array(X)), TypeError, "masked"),
     (lambda: kf.rows(torch.eye(3).to_sparse()), TypeError, "sparse"),
     (lambda: kf.rows(torch.ones(2, 2, device="meta")), ValueError, "meta"),
+    (lambda: kf.rows(np.ones((3, 10**6))).sum(0), ValueError, r"\(1000000,\).*limit.*point axis"),
     (lambda: K.sum(1, device="gpu"), ValueError, "'cuda'"),
     (lambda: kf.explain(K, 1, reduction="median"), ValueError, "logsumexp"),
     (lambda: kf.set_num_threads(0), ValueError, "1 or more"),

@@ -9,6 +9,8 @@ import numpy as np
 from kernfold.formula import node as graph
 from kernfold.formula.node import Axes, Node, Shape
 
+# Unrolled code takes about a minute to compile at this size, and megabytes of stack to run.
+MOST_COMPONENTS: Final = 100_000
 # Longer sums are added as a tree of such chains, which bounds their rounding error.
 _LONGEST_CHAIN: Final = 8
 
@@ -69,6 +71,14 @@ def _components(node: Node, known: dict[Node, list[Node]]) -> list[Node]:
 def scalarise(roots: Sequence[Node]) -> list[list[Node]]:
     """The components of each root, in C order."""
     known: dict[Node, list[Node]] = {}
-    for node in graph.walk(roots):
+    nodes = graph.walk(roots)
+    if (size := sum(node.size for node in nodes)) > MOST_COMPONENTS:
+        widest = max(nodes, key=lambda node: node.size).shape
+        raise ValueError(
+            f"The formula has {size:,} operations a pair, with values of shape up to {widest}; the limit is "
+            f"{MOST_COMPONENTS:,}. Check that the point axis is the one that kf.rows and kf.cols were given, "
+            "or reduce wide values a slice at a time."
+        )
+    for node in nodes:
         known[node] = _components(node, known)
     return [known[root] for root in roots]

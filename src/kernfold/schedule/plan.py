@@ -125,7 +125,7 @@ def _cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) 
     has_rows = _ceil_div(rows, lanes * in_flight) * in_flight < 2 * _ceil_div(rows, lanes)
     copies, chunk = (in_flight, 1) if has_rows and not work.scored else (1, in_flight)
     if work.list_length:
-        chunk = 1
+        copies = chunk = 1
     row_blocks = _ceil_div(rows, lanes * copies)
     groups = batches * row_blocks
 
@@ -159,7 +159,7 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
             fitting = lanes * _GPU_SHARED_BYTES_PER_LANE // column_bytes
             tile = max(_largest_power_of_two(fitting, max(lanes * rows_per_lane, 128)), BLOCK)
         longest_chunk = 1 if work.list_length > _GPU_LONGEST_REGISTER_LIST else 16 if only_adds else 8
-        chunk = min(1100 // (work.per_pair * rows_per_lane), 256 // max(column_bytes, 1))
+        chunk = min(1200 // (work.per_pair * rows_per_lane), 256 // max(column_bytes, 1))
         yield Schedule(
             lanes, rows_per_lane, _largest_power_of_two(chunk, longest_chunk), tile, _GPU_LONGEST_REGISTER_LIST
         )
