@@ -120,7 +120,9 @@ def test_cpu_code_is_vectorised_and_calls_no_maths_library(isa, instruction, nam
     target = TARGETS[isa]
     source = cpu_launch.generate(launch.problem, _schedule(launch, target.unit, 10**4, 10**4), target)[1]
     assembly = jit.assembly(source, target)
-    assert len(re.findall(instruction, assembly)) >= 4
+    # A squared distance in three dimensions takes two, and no pair is computed in scalar registers.
+    assert len(re.findall(instruction, assembly)) >= 2
+    assert not re.search(r"subss|fsub\ss\d", assembly)
     callees = set(re.findall(r"^\s(?:callq|bl)\s+(\S+)", assembly, re.MULTILINE))
     assert callees and all(re.match(r"(fold|merge)\.task|gather|scatter", callee) for callee in callees)
 

@@ -29,7 +29,6 @@ class Op:
     """
 
     name: str
-    arity: int
     takes: Takes
     partials: Partials | None = None
     cost: int = 1
@@ -63,35 +62,35 @@ def _sign(x: Node) -> Node:
 
 
 _TABLE = [
-    Op("add", 2, Takes.ANY, lambda r, a, b: [[], []]),
-    Op("sub", 2, Takes.NUMBERS, lambda r, a, b: [[], [_like(r, -1)]]),
-    Op("mul", 2, Takes.ANY, lambda r, a, b: [[b], [a]]),
-    Op("div", 2, Takes.FLOATS, lambda r, a, b: [[1 / b], [_like(r, -1), r, 1 / b]], cost=6),
-    Op("neg", 1, Takes.NUMBERS, lambda r, a: [[_like(r, -1)]]),
-    Op("abs", 1, Takes.ANY, lambda r, a: [[_sign(a)]]),
-    Op("fixed_power", 1, Takes.NUMBERS, _fixed_power_partials),
-    Op("pow", 2, Takes.FLOATS, _pow_partials, cost=80),
-    Op("sqrt", 1, Takes.FLOATS, lambda r, a: [[_like(r, 0.5), apply("rsqrt_or_zero", a)]], cost=6),
+    Op("add", Takes.ANY, lambda r, a, b: [[], []]),
+    Op("sub", Takes.NUMBERS, lambda r, a, b: [[], [_like(r, -1)]]),
+    Op("mul", Takes.ANY, lambda r, a, b: [[b], [a]]),
+    Op("div", Takes.FLOATS, lambda r, a, b: [[1 / b], [_like(r, -1), r, 1 / b]], cost=6),
+    Op("neg", Takes.NUMBERS, lambda r, a: [[_like(r, -1)]]),
+    Op("abs", Takes.ANY, lambda r, a: [[_sign(a)]]),
+    Op("fixed_power", Takes.NUMBERS, _fixed_power_partials),
+    Op("pow", Takes.FLOATS, _pow_partials, cost=80),
+    Op("sqrt", Takes.FLOATS, lambda r, a: [[_like(r, 0.5), apply("rsqrt_or_zero", a)]], cost=6),
     # The slope of a root is taken as 0 at 0, so that distances have gradients at coincident points.
-    Op("rsqrt_or_zero", 1, Takes.FLOATS, lambda r, a: [[_like(r, -0.5), r, r, r]]),
-    Op("exp", 1, Takes.FLOATS, lambda r, a: [[r]]),
+    Op("rsqrt_or_zero", Takes.FLOATS, lambda r, a: [[_like(r, -0.5), r, r, r]]),
+    Op("exp", Takes.FLOATS, lambda r, a: [[r]]),
     # exp(score - shift) with the score rounded first, so that every pass over a softmax sees the same weights.
-    Op("shifted_exp", 2, Takes.FLOATS, lambda r, a, b: [[r], [_like(r, -1), r]]),
+    Op("shifted_exp", Takes.FLOATS, lambda r, a, b: [[r], [_like(r, -1), r]]),
     # The argument, computed with exact arithmetic in every kind of pass.
-    Op("exactly", 1, Takes.FLOATS, lambda r, a: [[]]),
-    Op("log", 1, Takes.FLOATS, lambda r, a: [[1 / a]], cost=25),
-    Op("sin", 1, Takes.FLOATS, lambda r, a: [[apply("cos", a)]], cost=30),
-    Op("cos", 1, Takes.FLOATS, lambda r, a: [[_like(r, -1), apply("sin", a)]], cost=30),
-    Op("lt", 2, Takes.ANY),
-    Op("le", 2, Takes.ANY),
-    Op("eq", 2, Takes.ANY),
-    Op("ne", 2, Takes.ANY),
-    Op("and", 2, Takes.BOOLEANS),
-    Op("or", 2, Takes.BOOLEANS),
-    Op("xor", 2, Takes.BOOLEANS),
-    Op("not", 1, Takes.BOOLEANS),
+    Op("exactly", Takes.FLOATS, lambda r, a: [[]]),
+    Op("log", Takes.FLOATS, lambda r, a: [[1 / a]], cost=25),
+    Op("sin", Takes.FLOATS, lambda r, a: [[apply("cos", a)]], cost=30),
+    Op("cos", Takes.FLOATS, lambda r, a: [[_like(r, -1), apply("sin", a)]], cost=30),
+    Op("lt", Takes.ANY),
+    Op("le", Takes.ANY),
+    Op("eq", Takes.ANY),
+    Op("ne", Takes.ANY),
+    Op("and", Takes.BOOLEANS),
+    Op("or", Takes.BOOLEANS),
+    Op("xor", Takes.BOOLEANS),
+    Op("not", Takes.BOOLEANS),
     # The reverse pass also restricts each branch to the pairs that take it.
-    Op("where", 3, Takes.ANY, lambda r, c, a, b: [None, [], []]),
+    Op("where", Takes.ANY, lambda r, c, a, b: [None, [], []]),
 ]
 
 OPS: Final = {op.name: op for op in _TABLE}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from typing import Final
 
 from kernfold.runtime.cores import get_num_threads
@@ -17,10 +17,10 @@ _WORK_PER_TURN: Final = 100_000_000
 Entry = Callable[[bytes, int, int, int], None]
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    # Threads start only as they are needed.
-    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="kernfold")
+@lru_cache(maxsize=1)
+def _pool(threads: int) -> ThreadPoolExecutor:
+    """The helpers of the calling thread. They start as they are needed, and end once the pool is replaced."""
+    return ThreadPoolExecutor(max_workers=max(threads - 1, 1), thread_name_prefix="kernfold")
 
 
 if hasattr(os, "register_at_fork"):
@@ -42,10 +42,11 @@ def run_tasks(entry: Entry, arguments: bytes, tasks: int, task_cost: int, memory
     helpers: list[Future[None]] = []
     try:
         if (threads := threads_for(tasks, task_cost)) > 1:
+            pool = _pool(get_num_threads())
             # No thread can start once the interpreter is exiting, or at the system's limit: those that did suffice.
             with suppress(RuntimeError):
                 for _ in range(threads - 1):
-                    helpers.append(_pool().submit(_help, entry, arguments, counter, tasks, memory))
+                    helpers.append(pool.submit(_help, entry, arguments, counter, tasks, memory))
         while counter.value < tasks:
             entry(arguments, ctypes.addressof(counter), tasks, _WORK_PER_TURN // task_cost)
     finally:
