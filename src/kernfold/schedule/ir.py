@@ -61,6 +61,7 @@ class Kernel(NamedTuple):
     name: str
     lanes: int
     argument_count: int
+    wants_registers: bool  # rather than many resident threads
     body: list[Statement]
 
 

@@ -90,10 +90,10 @@ class _Nest:
                     self._absorb(first, position, 1, body.exact_per_pair, body.exact)
                     self._settle()
 
-    def kernel(self, name: str) -> Kernel:
+    def kernel(self, name: str, wants_registers: bool) -> Kernel:
         schedule = self.task.schedule
         code = interleave(self.task.builder.body, self.task.rows_per_lane, schedule.lanes)
-        return Kernel(name, schedule.lanes, self.task.layout.count, code)
+        return Kernel(name, schedule.lanes, self.task.layout.count, wants_registers, code)
 
 
 def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
@@ -104,11 +104,11 @@ def build_program(problem: Problem, schedule: Schedule, library: Library) -> Pro
             accumulator.save()
         else:
             accumulator.finish()
-    kernels = [fold.kernel("fold")]
+    kernels = [fold.kernel("fold", schedule.branch_free)]
     if schedule.split and fold.task.record_bytes:
         merge = _Nest(problem, schedule, library, merging=True)
         for accumulator in merge.accumulators:
             accumulator.merge()
             accumulator.finish()
-        kernels.append(merge.kernel("merge"))
+        kernels.append(merge.kernel("merge", wants_registers=True))
     return Program(kernels, fold.task.record_bytes)

@@ -25,6 +25,8 @@ _CPU_LONGEST_TASK: Final = 150_000_000
 _WARP: Final = 32
 _WARP_SCHEDULERS: Final = 4
 _GPU_TASKS_PER_MULTIPROCESSOR: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+# Lanes, rows a lane and chunk for sums of a dozen operations or fewer. Measured on an H100.
+_GPU_LIGHT_SUM: Final = (128, 8, 16)
 _GPU_LONGEST_REGISTER_LIST: Final = 32
 # In clock cycles.
 _GPU_TASK_START: Final = 400
@@ -60,6 +62,7 @@ class Schedule:
     chunk: int  # columns evaluated together
     tile: int  # columns staged in shared memory at once; 0 reads them where they are
     longest_register_list: int  # a longer kmin list lives in memory
+    branch_free: bool = False  # the inner loop, which then gains more from registers than from resident threads
     split: bool = False  # tasks leave partial results, which a second kernel merges
     batch_rank: int = 1
     index_dtype: str = "int32"
@@ -144,25 +147,32 @@ def _gpu_work(body: Body) -> _Work:
     return _Work(body, exp_cost=30 if body.float_dtype == FLOAT64 else 1)
 
 
+def _gpu_tile(column_bytes: int, lanes: int, rows_per_lane: int) -> int:
+    # The margin is for padding between dtypes.
+    if not 0 < column_bytes <= _GPU_SHARED_BYTES // BLOCK - 64:
+        return 0
+    wanted, fitting = max(lanes * rows_per_lane, 128), lanes * _GPU_SHARED_BYTES_PER_LANE // column_bytes
+    return wanted if wanted <= fitting else max(_largest_power_of_two(fitting, wanted), BLOCK)
+
+
 def gpu_schedules(body: Body) -> Iterator[Schedule]:
     """From the most rows a task to the fewest. The bounds keep registers and unrolled code in check."""
     work = _gpu_work(body)
     only_adds = all(isinstance(reduction, Sum) for reduction in body.reductions)
     column_bytes = 16 * _ceil_div(words(body.column_values), 4)
-    registers = max(body.row_words + work.state_words, 1)
-    copies = _largest_power_of_two(min(64 // registers, 100 // work.per_pair), 8 if only_adds else 4)
-    shapes = [(4 * _WARP, copies), *[(4 * _WARP, 4)] * (copies > 4), (_WARP, 1)]
-    for lanes, rows_per_lane in shapes:
-        tile = 0
-        # The margin is for padding between dtypes.
-        if 0 < column_bytes <= _GPU_SHARED_BYTES // BLOCK - 64:
-            fitting = lanes * _GPU_SHARED_BYTES_PER_LANE // column_bytes
-            tile = max(_largest_power_of_two(fitting, max(lanes * rows_per_lane, 128)), BLOCK)
-        longest_chunk = 1 if work.list_length > _GPU_LONGEST_REGISTER_LIST else 16 if only_adds else 8
-        chunk = min(1200 // (work.per_pair * rows_per_lane), 256 // max(column_bytes, 1))
-        yield Schedule(
-            lanes, rows_per_lane, _largest_power_of_two(chunk, longest_chunk), tile, _GPU_LONGEST_REGISTER_LIST
-        )
+    most_rows = min(64 // max(body.row_words + work.state_words, 1), 100 // work.per_pair)
+    longest_chunk = 1 if work.list_length > _GPU_LONGEST_REGISTER_LIST else 16 if only_adds else 8
+
+    def schedule(lanes: int, rows_per_lane: int, chunk: int = 0) -> Schedule:
+        fitting = min(1200 // (work.per_pair * rows_per_lane), 256 // max(column_bytes, 1))
+        chunk = chunk or _largest_power_of_two(fitting, longest_chunk)
+        tile = _gpu_tile(column_bytes, lanes, rows_per_lane)
+        return Schedule(lanes, rows_per_lane, chunk, tile, _GPU_LONGEST_REGISTER_LIST, branch_free=only_adds)
+
+    if only_adds and most_rows >= 8 and column_bytes <= 16:
+        yield schedule(*_GPU_LIGHT_SUM)
+    yield schedule(4 * _WARP, _largest_power_of_two(most_rows, 4))
+    yield schedule(_WARP, 1)
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,6 @@ from kernfold.schedule.ir import Do, Kernel, Loop, Ref, Statement, When
 # The driver's limit on parameters passed by value is 4 KiB; more go through device memory.
 MOST_WORDS_BY_VALUE: Final = 512
 
-MIN_BLOCKS = ", 1"
 _TYPES: Final = {BOOL: "bool", INT32: "int", INT64: "long long", FLOAT32: "float", FLOAT64: "double"}
 _EXPRESSIONS: Final = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}",
@@ -123,9 +122,9 @@ def print_module(kernels: Sequence[Kernel]) -> str:
     lines = [f"struct Arguments {{ long long word[{count}]; }};"]
     for kernel in kernels:
         parameter = "const Arguments arguments" if count <= MOST_WORDS_BY_VALUE else "const Arguments& arguments"
-        lines.append(
-            f'\nextern "C" __global__ void __launch_bounds__({kernel.lanes}{MIN_BLOCKS}) {kernel.name}({parameter}) {{'
-        )
+        # Told that one block may be all there is, the compiler stops saving registers.
+        bounds = f"{kernel.lanes}, 1" if kernel.wants_registers else kernel.lanes
+        lines.append(f'\nextern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}({parameter}) {{')
         _block(kernel.body, "  ", lines)
         lines.append("}")
     return "\n".join(lines) + "\n"
