@@ -107,9 +107,12 @@ done:
 
 
 def footer(vector_bits: int) -> str:
-    """Without these widths LLVM splits 512-bit vectors in two. `!0` marks a branch as seldom taken."""
+    """The functions' attributes, and `!0`, which marks a branch as seldom taken.
+
+    Without the widths LLVM splits 512-bit vectors in two. Without the alignment, spilled vectors straddle cache lines.
+    """
     return (
-        f'attributes #0 = {{ noinline nounwind "prefer-vector-width"="{vector_bits}" '
+        f'attributes #0 = {{ noinline nounwind alignstack=64 "prefer-vector-width"="{vector_bits}" '
         f'"min-legal-vector-width"="{vector_bits}" }}\n'
         '!0 = !{!"branch_weights", i32 1, i32 100}\n'
     )
