@@ -26,7 +26,7 @@ _WARP: Final = 32
 _WARP_SCHEDULERS: Final = 4
 _GPU_TASKS_PER_MULTIPROCESSOR: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # Lanes, rows a lane and chunk for sums of a dozen operations or fewer. Measured on an H100.
-_GPU_LIGHT_SUM: Final = (128, 8, 16)
+_GPU_LIGHT_SUM: Final = (256, 6, 32)
 _GPU_LONGEST_REGISTER_LIST: Final = 32
 # In clock cycles.
 _GPU_TASK_START: Final = 400
