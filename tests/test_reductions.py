@@ -16,6 +16,7 @@ from support import (
 )
 
 import kernfold as kf
+from kernfold.schedule.plan import Multiprocessors, choose_plan
 
 # Around the edges of vectors, chunks, blocks, tiles and tasks.
 SIZES = [(1, 1), (1, 33), (2, 7), (15, 31), (17, 32), (63, 129), (65, 511), (129, 513), (513, 1025), (2100, 2500)]
@@ -23,17 +24,18 @@ SIZES = [(1, 1), (1, 33), (2, 7), (15, 31), (17, 32), (63, 129), (65, 511), (129
 SPLIT_SIZES = [(3, 200_001), (600, 20_011)]
 
 
-def _check_all(scores, dense, values, k):
-    assert_close(scores.sum(axis=-1), dense.sum(-1))
-    assert_close(scores.logsumexp(axis=-1), dense.logsumexp(-1))
-    assert_close(scores.softmax(axis=-1) @ values, dense.softmax(-1) @ exact(values))
+def _check_all(scores, dense, values, k, rows=...):
+    """`dense` holds only `rows` of the scores."""
+    assert_close(scores.sum(axis=-1)[rows], dense.sum(-1))
+    assert_close(scores.logsumexp(axis=-1)[rows], dense.logsumexp(-1))
+    assert_close((scores.softmax(axis=-1) @ values)[rows], dense.softmax(-1) @ exact(values))
     for name in ("min", "max", "argmin", "argmax"):
-        assert_close(getattr(scores, name)(axis=-1), getattr(np, name)(as_numpy(dense), axis=-1))
+        assert_close(getattr(scores, name)(axis=-1)[rows], getattr(np, name)(as_numpy(dense), axis=-1))
     order = np.argsort(as_numpy(dense), axis=-1, kind="stable")[..., :k]
     smallest, indices = scores.kmin(k, axis=-1)
     assert indices.dtype == torch.int64
-    assert_close(indices, order)
-    assert_close(smallest, np.take_along_axis(as_numpy(dense), order, axis=-1))
+    assert_close(indices[rows], order)
+    assert_close(smallest[rows], np.take_along_axis(as_numpy(dense), order, axis=-1))
 
 
 @pytest.mark.parametrize(("m", "n"), SIZES + SPLIT_SIZES)
@@ -41,6 +43,22 @@ def test_every_reduction_at_every_size(m, n, device, dtype):
     # On a grid, distances are exact in either precision and ties are frequent.
     x, y = ((16 * points).round() / 16 for points in clouds(m, n, dtype=dtype, device=device))
     _check_all(lazy_sqdist(x, y), dense_sqdist(x, y), random(n, 2, dtype=dtype, device=device), min(5, n))
+
+
+@pytest.mark.parametrize(("m", "n", "split"), [(1_013_759, 45, False), (50_687, 20_011, True)])
+def test_the_schedules_for_many_rows(m, n, split, device, launches):
+    """Smaller problems run one warp a block on the GPU. Only sampled rows are compared, the last ones among them."""
+    x, y = ((16 * points).round() / 16 for points in clouds(m, n, dtype=torch.float32, device=device))
+    values = random(n, 1, dtype=torch.float32, device=device)
+    rows = [*range(0, m, 251), *range(m - 40, m)]
+    assert_close((lazy_gauss(x, y) @ values)[rows], dense_gauss(x[rows], y) @ exact(values))
+    _check_all(lazy_sqdist(x, y), dense_sqdist(x[rows], y), values, 5, rows)
+
+    on_an_h100 = [choose_plan(launch.problem, launch.extent, Multiprocessors(132)).schedule for launch in launches]
+    assert on_an_h100[0].rows_per_lane > 4
+    # Splitting would make each kmin list fill again, so there it keeps to one warp a block.
+    for schedule in on_an_h100[:-1] if split else on_an_h100:
+        assert schedule.rows_per_lane > 1 and schedule.split == split
 
 
 @pytest.mark.parametrize(("m", "n"), SPLIT_SIZES)

@@ -9,7 +9,7 @@ import numpy as np
 from kernfold.formula import node as graph
 from kernfold.formula.node import Axes, Node, Shape
 
-# Unrolled code takes about a minute to compile at this size, and megabytes of stack to run.
+# Unrolled code is slow to compile and needs stack in proportion to its size.
 MOST_COMPONENTS: Final = 100_000
 # Longer sums are added as a tree of such chains, which bounds their rounding error.
 _LONGEST_CHAIN: Final = 8
