@@ -18,7 +18,7 @@ from typing import Final, NamedTuple
 
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, INT32
-from kernfold.formula.node import COMPARISONS, PAIR, Node, apply
+from kernfold.formula.node import COMPARISONS, PAIR, PLUMBING, Node, apply
 from kernfold.formula.scalars import ANY_ORDER
 
 LOG2_E: Final = math.log2(math.e)
@@ -85,11 +85,13 @@ def _power(base: Node, exponent: float, fast: bool) -> Node:
 def _instructions(node: Node, args: Sequence[Node], fast: bool) -> Node:
     """`node` on lowered arguments, in the operations that the loop program has."""
     op, first = node.op, args[0]
+    if op in PLUMBING:
+        return graph.make(op, args, node.attr, (), node.dtype)
     if first.dtype == BOOL and op not in ("where", "cast"):
         if op in COMPARISONS:
             return apply(op, *(graph.cast(arg, INT32) for arg in args))
         return first if op == "abs" else apply(_ON_BOOLEANS.get(op, op), *args)
-    if op == "exactly":
+    if op in ("exactly", "detach"):
         return first
     if op in ("add", "sub"):
         may_fuse = node.dtype in FLOATS and (fast or node.attr == ANY_ORDER)
@@ -132,7 +134,7 @@ class Arithmetic:
         for node in graph.walk(roots):
             exact = _instructions(node, [self._exact[arg] for arg in node.args], False) if node.args else node
             self._exact[node] = exact
-            if not node.args or node.depends != PAIR or node.op == "exactly" or _is_a_step(node):
+            if not node.args or node.depends & PAIR != PAIR or node.op == "exactly" or _is_a_step(node):
                 self._fast[node] = Scaled(exact)
                 continue
             args = [self._fast[arg] for arg in node.args]

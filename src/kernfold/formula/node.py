@@ -20,6 +20,10 @@ COL: Final = 2
 PAIR: Final = ROW | COL
 
 COMPARISONS: Final = frozenset({"lt", "le", "eq", "ne"})
+# Scalar nodes that run a loop, and so do not vary with its counter. See `formula.loops`.
+LOOPS: Final = frozenset({"table", "loop_sum", "loop_amin", "loop_amax"})
+# Scalar nodes that only hand values on, whatever their dtype.
+PLUMBING: Final = LOOPS | {"read", "element_at", "rounded"}
 
 
 class Node:
@@ -72,14 +76,14 @@ def make(op: str, args: Sequence[Node], attr: Any, shape: Shape, dtype: str, dep
         node.op, node.args, node.attr, node.shape, node.dtype = op, tuple(args), attr, shape, dtype
         for arg in args:
             depends |= arg.depends
-        node.depends = depends
+        node.depends = depends & ~attr.bit if op in LOOPS else depends
         _interned[key] = node
     return node
 
 
-def array(slot: int, axes: Axes, shape: Shape, dtype: str) -> Node:
-    """The array operand `slot`, stored contiguously as (batch axes, pair `axes`, `shape`)."""
-    return make("array", (), (slot, axes), shape, dtype, sum(axes))
+def array(slot: int, axes: Axes, shape: Shape, dtype: str, stored: str | None = None) -> Node:
+    """The array operand `slot`, contiguous as (batch axes, pair `axes`, `shape`). `stored` may be a narrower dtype."""
+    return make("array", (), (slot, axes, stored or dtype), shape, dtype, sum(axes))
 
 
 def number(slot: int, dtype: str) -> Node:
@@ -161,8 +165,8 @@ def transpose(roots: Sequence[Node]) -> list[Node]:
         if leaf.op == "index":
             return index(PAIR - leaf.attr)
         if leaf.op == "array":
-            slot, axes = leaf.attr
-            return array(slot, tuple(PAIR - axis for axis in axes), leaf.shape, leaf.dtype)
+            slot, axes, stored = leaf.attr
+            return array(slot, tuple(PAIR - axis for axis in axes), leaf.shape, leaf.dtype, stored)
         return leaf
 
     return substitute(roots, swap)

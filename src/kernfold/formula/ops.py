@@ -19,6 +19,7 @@ class Takes(Enum):
     NUMBERS = "numbers"
     FLOATS = "floats"  # integers and booleans are converted
     BOOLEANS = "booleans"
+    BITS = "integers or booleans"
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ _TABLE = [
     Op("shifted_exp", Takes.FLOATS, lambda r, a, b: [[r], [_like(r, -1), r]]),
     # The argument, computed with exact arithmetic in every kind of pass.
     Op("exactly", Takes.FLOATS, lambda r, a: [[]]),
+    # The argument, held constant by every derivative.
+    Op("detach", Takes.FLOATS),
     Op("log", Takes.FLOATS, lambda r, a: [[1 / a]], cost=25),
     Op("sin", Takes.FLOATS, lambda r, a: [[apply("cos", a)]], cost=30),
     Op("cos", Takes.FLOATS, lambda r, a: [[_like(r, -1), apply("sin", a)]], cost=30),

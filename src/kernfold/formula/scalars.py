@@ -1,7 +1,7 @@
 """The pass that unrolls trailing axes, turning each node into one scalar node per component."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -46,21 +46,43 @@ def _add_up(terms: list[Node], dtype: str) -> Node:
     return _add_up(terms[:half], dtype) + _add_up(terms[half:], dtype)
 
 
+def _better(op: str, best: Node, other: Node) -> Node:
+    stays = graph.apply("le", *((best, other) if op == "amin" else (other, best)))
+    return graph.apply("where", graph.apply("or", stays, graph.apply("ne", best, best)), best, other)
+
+
 def _components(node: Node, known: dict[Node, list[Node]]) -> list[Node]:
     if node.op == "array":
-        slot, axes = node.attr
+        slot, axes, _ = node.attr
         elements = (Element(slot, axes, component, node.size) for component in range(node.size))
         return [graph.make("element", (), element, (), node.dtype, node.depends) for element in elements]
+    if node.op == "iota":
+        return [graph.const(at, node.dtype) for at in range(node.size)]
     if not node.args:
         return [node]
     first = node.args[0]
+    if node.op == "permute":
+        return [known[first][at] for at in _positions(first.shape, first.size).transpose(node.attr).flat]
+    if node.op in ("slice", "pad"):
+        whole, part = (first, node) if node.op == "slice" else (node, first)
+        grid = np.ix_(*(start + step * np.arange(n) for (start, step), n in zip(node.attr, part.shape, strict=True)))
+        taken = np.ravel(_positions(whole.shape, whole.size)[grid])
+        if node.op == "slice":
+            return [known[first][at] for at in taken]
+        placed = dict(zip(taken, known[first], strict=True))
+        return [placed.get(at, graph.const(0, node.dtype)) for at in range(node.size)]
+    if node.op == "concat":
+        parts = [np.array(known[arg], object).reshape(arg.shape) for arg in node.args]
+        return list(np.concatenate(parts, node.attr).flat)
     if node.op == "reshape":
         return known[first]
-    if node.op == "sum":
+    if node.op in ("sum", "amin", "amax"):
         if not node.size:
             return []
         summed_last = np.moveaxis(_positions(first.shape, first.size), node.attr, range(-len(node.attr), 0))
         groups = summed_last.reshape(node.size, first.size // node.size)
+        if node.op != "sum":
+            return [reduce(partial(_better, node.op), [known[first][at] for at in group]) for group in groups]
         return [_add_up([known[first][at] for at in group], node.dtype) for group in groups]
     columns = [_spread(known[arg], arg, node.shape) for arg in node.args]
     if node.op == "broadcast":

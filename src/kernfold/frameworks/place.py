@@ -40,6 +40,10 @@ class Place:
         """A view in which each of the first `axes` axes that only repeats its first entry has length 1."""
         raise NotImplementedError
 
+    def is_tracked(self, array: Any) -> bool:
+        """Whether a derivative in `array` may be asked for."""
+        return False
+
     def native_dtype(self, dtype: str) -> Any:
         raise NotImplementedError
 

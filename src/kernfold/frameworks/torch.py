@@ -5,24 +5,18 @@ from functools import cache
 from typing import Any, Final
 
 import torch
-from torch.autograd import forward_ad
 
 from kernfold.formula.dtypes import FLOAT32, ITEMSIZE, KIND_RANK
 from kernfold.formula.node import Shape
+from kernfold.frameworks import torch_autograd
 from kernfold.frameworks.place import ArrayInfo, Place, first_of_repeats, unsupported_dtype
-from kernfold.frameworks.torch_autograd import Call, fold_with_gradients
 from kernfold.problem.problem import Extent, Problem
-from kernfold.runtime.dispatch import launch_for
 
 _DTYPES: Final = {name: getattr(torch, name) for name in ITEMSIZE}
 _NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
 
 # The private call is several times faster than the public one.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
-
-
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 class _TorchPlace(Place):
@@ -62,7 +56,10 @@ class _TorchPlace(Place):
 
     def without_repeats(self, array: Any, axes: int) -> Any:
         # Each repeat has a gradient of its own.
-        return array if array.requires_grad else array[first_of_repeats(array.stride()[:axes])]
+        return array if self.is_tracked(array) else array[first_of_repeats(array.stride()[:axes])]
+
+    def is_tracked(self, array: Any) -> bool:
+        return torch_autograd.is_tracked(array)
 
     def native_dtype(self, dtype: str) -> Any:
         return _DTYPES[dtype]
@@ -83,18 +80,7 @@ class _TorchPlace(Place):
         return array.to(self._device, non_blocking=True) if is_host_scalar else None
 
     def fold(self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
-        # A tangent would otherwise be dropped without a word.
-        if torch._C._are_functorch_transforms_active() or (
-            forward_ad._current_level >= 0 and any(_has_tangent(operands[slot]) for slot in problem.array_slots)
-        ):
-            raise NotImplementedError(
-                "Lazy reductions do not support torch.func or forward-mode derivatives. Use torch.autograd.grad."
-            )
-        if torch.is_grad_enabled():
-            for slot in problem.array_slots:
-                if operands[slot].requires_grad:
-                    return fold_with_gradients(Call(self, problem, extent, gpu), operands)
-        return launch_for(problem, extent, gpu).run(operands, self)
+        return torch_autograd.fold(self, problem, extent, operands, gpu)
 
 
 @cache

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from kernfold.formula.dtypes import index_dtype
 from kernfold.frameworks.place import Place
@@ -70,6 +71,23 @@ def _residuals(problem: Problem, results: Sequence[torch.Tensor]) -> list[torch.
     return [result if read else None for result, read in zip(results, is_read, strict=True)]
 
 
-def fold_with_gradients(call: Call, operands: Sequence[Any]) -> list[torch.Tensor]:
-    results = _Fold.apply(call._replace(problem=call.problem.with_residuals), *operands)  # type: ignore[no-untyped-call]
-    return [results[place] for place in call.problem.places_among_residuals]
+def _is_transformed(tensor: torch.Tensor) -> bool:
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def is_tracked(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or _is_transformed(tensor)
+
+
+def fold(place: Place, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
+    tracked = [operands[slot] for slot in problem.array_slots if is_tracked(operands[slot])]
+    if any(map(_is_transformed, tracked)):
+        raise NotImplementedError(
+            "Lazy reductions do not support torch.func or forward-mode derivatives. Use torch.autograd.grad."
+        )
+    if not (tracked and torch.is_grad_enabled()):
+        return launch_for(problem, extent, gpu).run(operands, place)
+    results = _Fold.apply(Call(place, problem.with_residuals, extent, gpu), *operands)  # type: ignore[no-untyped-call]
+    return [results[position] for position in problem.places_among_residuals]

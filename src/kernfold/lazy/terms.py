@@ -167,6 +167,8 @@ def _computing_dtype(name: str, dtype: str, place: Place) -> str:
     takes = OPS[name].takes
     if takes is Takes.BOOLEANS and dtype != BOOL:
         raise TypeError(f"The logical `{name}` takes booleans, not {dtype}. Compare first, as in (K > 0) & (K < 1).")
+    if takes is Takes.BITS and dtype in FLOATS:
+        raise TypeError(f"`{name}` takes booleans or integers, not {dtype}. Compare first, as in (K > 0) & (K < 1).")
     if takes is Takes.NUMBERS and dtype == BOOL:
         raise TypeError(f"`{name}` does not take booleans. Use ~ or ^, or convert with .astype.")
     if name == "pow" and dtype not in FLOATS:

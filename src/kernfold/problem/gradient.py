@@ -64,7 +64,7 @@ def gradient_passes(
     """The passes that give the gradients of the operands `wanted`. `problem` must return its residuals."""
     by_last_axis: dict[int, list[Node]] = {0: [], ROW: [], COL: []}
     for leaf in problem.leaves:
-        slot, axes = leaf.attr
+        slot, axes = leaf.attr[:2]
         if slot in wanted:
             by_last_axis[axes[-1] if axes else 0].append(leaf)
     # Parameters can be summed in either order, so they join a pass that runs anyway.

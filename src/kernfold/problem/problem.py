@@ -73,7 +73,7 @@ def pose(reductions: Sequence[Reduction]) -> tuple[Problem, tuple[int, ...]]:
     def renumber(leaf: Node) -> Node:
         if leaf.op not in ("array", "number"):
             return leaf
-        slot, axes = leaf.attr
-        return graph.make(leaf.op, (), (new_slot[slot], axes), leaf.shape, leaf.dtype, leaf.depends)
+        slot, *rest = leaf.attr
+        return graph.make(leaf.op, (), (new_slot[slot], *rest), leaf.shape, leaf.dtype, leaf.depends)
 
     return _shared(rewritten(reductions, lambda formulas: graph.substitute(formulas, renumber))), used

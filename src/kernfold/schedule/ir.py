@@ -94,6 +94,10 @@ class Value:
         """Integers are divided with truncation."""
         return self.builder.op("div", self, other)
 
+    def __mod__(self, other: Value | int) -> Value:
+        """Of integers, with the sign of `self`."""
+        return self.builder.op("rem", self, other)
+
     def __neg__(self) -> Value:
         return self.builder.op("neg", self)
 
@@ -127,10 +131,10 @@ class Value:
     def __invert__(self) -> Value:
         return self.builder.op("not", self)
 
-    def __lshift__(self, bits: int) -> Value:
+    def __lshift__(self, bits: Value | int) -> Value:
         return self.builder.op("shift_left", self, bits)
 
-    def __rshift__(self, bits: int) -> Value:
+    def __rshift__(self, bits: Value | int) -> Value:
         return self.builder.op("shift_right", self, bits)
 
     def fma(self, factor: Value | float, addend: Value | float) -> Value:
@@ -223,6 +227,10 @@ class Builder:
         if name in self._library:
             return self._library[name](*args)
         return self.define(name, args, BOOL if name in COMPARISONS else dtype)
+
+    def call(self, function: str, *args: Value) -> Value:
+        """An LLVM intrinsic or a CUDA maths function, named without its type, whose arguments are of its own dtype."""
+        return self.define("call", args, args[0].dtype, attr=function)
 
     def argument(self, word: int, dtype: str = INT64) -> Value:
         """Word `word` of the arguments, as an int64, a float64 or a pointer."""

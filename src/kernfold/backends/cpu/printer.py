@@ -17,7 +17,7 @@ _FLOAT_BINARY: Final = {
     "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une",
 }  # fmt: skip
 _INTEGER_BINARY: Final = {
-    "add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "and": "and", "or": "or", "xor": "xor",
+    "add": "add", "sub": "sub", "mul": "mul", "div": "sdiv", "rem": "srem", "and": "and", "or": "or", "xor": "xor",
     "shift_left": "shl", "shift_right": "ashr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne",
 }  # fmt: skip
 # fmuladd is a fused multiply-add wherever the processor has one.
@@ -238,7 +238,7 @@ class _Function:
         args = [(kind, self._name(arg, varying)) for arg in do.args]
         if op == "abs" and not is_float:
             return self._call(kind, f"llvm.abs.{suffix}", [*args, ("i1", "false")])
-        return self._call(kind, f"llvm.{_FLOAT_INTRINSICS[op]}.{suffix}", args)
+        return self._call(kind, f"llvm.{do.attr if op == 'call' else _FLOAT_INTRINSICS[op]}.{suffix}", args)
 
 
 def print_module(kernels: Sequence[Kernel], target: CpuTarget) -> str:

@@ -13,12 +13,12 @@ MOST_WORDS_BY_VALUE: Final = 512
 
 _TYPES: Final = {BOOL: "bool", INT32: "int", INT64: "long long", FLOAT32: "float", FLOAT64: "double"}
 _EXPRESSIONS: Final = {
-    "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "neg": "-{0}",
+    "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "rem": "{0} % {1}", "neg": "-{0}",
     "lt": "{0} < {1}", "le": "{0} <= {1}", "eq": "{0} == {1}", "ne": "{0} != {1}",
     "and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "!{0}",
     "shift_left": "{0} << {1}", "shift_right": "{0} >> {1}", "where": "{0} ? {1} : {2}",
     "any_lane": "__any_sync(0xffffffff, {0})",
-    "get": "{0}", "cast": "({type}){0}", "advance": "{0} + {1}",
+    "get": "{0}", "first_lane": "{0}", "cast": "({type}){0}", "advance": "{0} + {1}",
     "task": "blockIdx.x", "lane": "threadIdx.x + {attr}",
     "load": "{0}[{attr}]", "load_lanes": "{0}[threadIdx.x + {attr}]",
     "set": "{0} = {1}", "store_lanes": "{0}[threadIdx.x + {attr}] = {1}", "barrier": "__syncthreads()",
@@ -31,7 +31,9 @@ _BITCASTS: Final = {
     INT64: "__double_as_longlong",
     FLOAT64: "__longlong_as_double",
 }
-_FUNCTIONS: Final = {"abs": "fabs"} | {name: name for name in ("fma", "sqrt", "exp2", "log", "pow", "sin", "cos")}
+_FUNCTIONS: Final = {"abs": "fabs"} | {
+    name: name for name in ("fma", "sqrt", "floor", "exp2", "log", "pow", "sin", "cos")
+}
 # Single-precision instructions of the special function unit. Those marked ftz flush subnormal numbers.
 _INSTRUCTIONS: Final = {
     "exp2": "ex2.approx.ftz.f32",
@@ -76,8 +78,8 @@ def _expression(do: Do, dtype: str) -> str:
             return _WRAPPING[op].format(*unsigned)
         if op == "abs":
             return f"{args[0]} < 0 ? 0 - {unsigned[0]} : {unsigned[0]}"
-    if op in _FUNCTIONS:
-        return f"{_FUNCTIONS[op]}{'f' if dtype == FLOAT32 else ''}({', '.join(args)})"
+    if op == "call" or op in _FUNCTIONS:
+        return f"{_FUNCTIONS.get(op, do.attr)}{'f' if dtype == FLOAT32 else ''}({', '.join(args)})"
     return _EXPRESSIONS[op].format(*args, type=_type(dtype), attr=do.attr)
 
 
