@@ -9,10 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from kernfold.formula.dtypes import BOOL, INT32, INT64, as_python
 from kernfold.formula.node import COMPARISONS
+
+# Integers that exist in memory alone. Loading one gives an int32.
+SMALL_INTEGERS: Final = frozenset({"int8", "uint8", "int16", "uint16"})
 
 
 class Ref(NamedTuple):
@@ -165,7 +168,8 @@ class Value:
         return self.builder.define("advance", (self, elements), self.dtype)
 
     def load(self, offset: int = 0) -> Value:
-        return self.builder.define("load", (self,), self.dtype[1:], attr=offset)
+        target = self.dtype[1:]
+        return self.builder.define("load", (self,), INT32 if target in SMALL_INTEGERS else target, attr=offset)
 
     def store(self, offset: int, value: Value, mask: Value | None = None) -> None:
         self.builder.perform("store", self, value, *([] if mask is None else [mask]), attr=offset)

@@ -11,6 +11,7 @@ from kernfold.problem.problem import Problem
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.ir import Builder, Value
 from kernfold.schedule.plan import Schedule
+from kernfold.schedule.storage import pointer_dtype, widened
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
@@ -84,7 +85,7 @@ class Task:
     def _batch_pointers(self) -> dict[int, Value]:
         b, problem, layout = self.builder, self._problem, self.layout
         pointers = {
-            slot: b.argument(layout.first_operand + slot, f"*{problem.operands[slot].dtype}")
+            slot: b.argument(layout.first_operand + slot, pointer_dtype(problem.operands[slot].attr[2]))
             for slot in problem.array_slots
         }
         rest = self._batch
@@ -121,7 +122,7 @@ class Task:
                 if (slot, axes) not in points:
                     position, start = self._position(axes, column), self._arrays[slot]
                     points[slot, axes] = start if position is None else start.advance(position * width)
-                value = points[slot, axes].load(component)
+                value = widened(points[slot, axes].load(component), self._problem.operands[slot].attr[2])
             elif node.op == "cast":
                 value = known[node.args[0]].cast(node.dtype)
             else:

@@ -6,7 +6,7 @@ from typing import Final
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 
 ELEMENT: Final = {BOOL: "i1", INT32: "i32", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
-STORED: Final = ELEMENT | {BOOL: "i8"}
+STORED: Final = ELEMENT | {BOOL: "i8", "int8": "i8", "uint8": "i8", "int16": "i16", "uint16": "i16"}
 MANGLED: Final = {INT32: "i32", INT64: "i64", FLOAT32: "f32", FLOAT64: "f64"}
 
 
@@ -43,7 +43,7 @@ def gather(dtype: str, lanes: int) -> tuple[str, str]:
 
     Gathers and scatters are functions because they are seldom in the inner loop and are slow to compile inline.
     """
-    stored, result = f"<{lanes} x {STORED[dtype]}>", f"<{lanes} x {ELEMENT[dtype]}>"
+    stored = f"<{lanes} x {STORED[dtype]}>"
     lines, vector = [], "poison"
     for lane in range(lanes):
         lines += [
@@ -52,13 +52,10 @@ def gather(dtype: str, lanes: int) -> tuple[str, str]:
             f"%vector{lane} = insertelement {stored} {vector}, {STORED[dtype]} %value{lane}, i32 {lane}",
         ]
         vector = f"%vector{lane}"
-    if dtype == BOOL:
-        lines.append(f"%truth = icmp ne {stored} {vector}, zeroinitializer")
-        vector = "%truth"
     body = "\n  ".join(lines)
     return f"gather.{dtype}", (
-        f"define internal fastcc {result} @gather.{dtype}(<{lanes} x ptr> %addresses) #0 {{\n"
-        f"  {body}\n  ret {result} {vector}\n}}"
+        f"define internal fastcc {stored} @gather.{dtype}(<{lanes} x ptr> %addresses) #0 {{\n"
+        f"  {body}\n  ret {stored} {vector}\n}}"
     )
 
 

@@ -10,7 +10,7 @@ from kernfold.backends.cpu import helpers
 from kernfold.backends.cpu.helpers import ELEMENT, MANGLED, STORED
 from kernfold.backends.cpu.target import CpuTarget
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, ITEMSIZE
-from kernfold.schedule.ir import Do, Kernel, Loop, Ref, Statement, When, statements
+from kernfold.schedule.ir import SMALL_INTEGERS, Do, Kernel, Loop, Ref, Statement, When, statements
 
 _FLOAT_BINARY: Final = {
     "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv",
@@ -157,13 +157,19 @@ class _Function:
         return f"call fastcc void @{name}({self._typed(value, True)}, {pointers}, {self._typed(do.args[2], True)})"
 
     def _load(self, do: Do, result: Ref) -> str:
-        kind, address = self._type(result.dtype, result.varying), self._address(do)
+        target, address = do.args[0].dtype[1:], self._address(do)
+        stored = f"<{self._lanes} x {STORED[target]}>" if result.varying else STORED[target]
         if do.args[0].varying:
-            name, self._declarations[f"gather.{result.dtype}"] = helpers.gather(result.dtype, self._lanes)
-            return f"call fastcc {kind} @{name}(<{self._lanes} x ptr> {address})"
-        if result.dtype == BOOL:
-            return f"icmp ne i8 {self._temporary(f'load i8, ptr {address}')}, 0"
-        return f"load {kind}, ptr {address}, align {ITEMSIZE[result.dtype]}"
+            name, self._declarations[f"gather.{target}"] = helpers.gather(target, self._lanes)
+            loaded = f"call fastcc {stored} @{name}(<{self._lanes} x ptr> {address})"
+        else:
+            loaded = f"load {stored}, ptr {address}, align {1 if target in SMALL_INTEGERS else ITEMSIZE[target]}"
+        if target == BOOL:
+            return f"icmp ne {stored} {self._temporary(loaded)}, zeroinitializer"
+        if target in SMALL_INTEGERS:
+            extend = "zext" if target.startswith("u") else "sext"
+            return f"{extend} {stored} {self._temporary(loaded)} to {self._type(result.dtype, result.varying)}"
+        return loaded
 
     def _cast(self, source: Ref, result: Ref) -> str:
         value, kind = self._typed(source, result.varying), self._type(result.dtype, result.varying)

@@ -11,7 +11,10 @@ from kernfold.schedule.ir import Do, Kernel, Loop, Ref, Statement, When
 # The driver's limit on parameters passed by value is 4 KiB; more go through device memory.
 MOST_WORDS_BY_VALUE: Final = 512
 
-_TYPES: Final = {BOOL: "bool", INT32: "int", INT64: "long long", FLOAT32: "float", FLOAT64: "double"}
+_TYPES: Final = {
+    BOOL: "bool", INT32: "int", INT64: "long long", FLOAT32: "float", FLOAT64: "double",
+    "int8": "signed char", "uint8": "unsigned char", "int16": "short", "uint16": "unsigned short",
+}  # fmt: skip
 _EXPRESSIONS: Final = {
     "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "div": "{0} / {1}", "rem": "{0} % {1}", "neg": "-{0}",
     "lt": "{0} < {1}", "le": "{0} <= {1}", "eq": "{0} == {1}", "ne": "{0} != {1}",
