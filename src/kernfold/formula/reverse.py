@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kernfold.formula import node as graph
-from kernfold.formula.dtypes import FLOATS
+from kernfold.formula import tensors
+from kernfold.formula.dtypes import BOOL, FLOATS
 from kernfold.formula.node import Node, Shape, apply
-from kernfold.formula.ops import OPS
+from kernfold.formula.ops import OPS, Factors
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,20 @@ class Adjoint:
         return graph.broadcast(value, shape)
 
 
+def partials(node: Node) -> Sequence[Factors | None]:
+    """Those of an elementwise node, one for each argument."""
+    if node.op not in OPS:
+        raise NotImplementedError(f"The operation `{node.op}` has no derivative rule.")
+    rule = OPS[node.op].partials
+    return rule(node, *node.args) if rule else [None] * len(node.args)
+
+
+def winner(extremum: Node) -> Node:
+    """Which components an "amin" or "amax" node takes its derivative from: on a tie, the first."""
+    (values,), axes = extremum.args, extremum.attr
+    return apply("eq", tensors.positions(values.shape, axes), tensors.first_extremum(values, extremum.op, axes))
+
+
 def _product(left: Node | None, right: Node | None) -> Node | None:
     return right if left is None else left if right is None else left * right
 
@@ -77,6 +93,25 @@ def _unbroadcast(adjoint: Adjoint, user: Node, shape: Shape) -> Adjoint:
     return Adjoint(adjoint.outer, graph.total_to(adjoint.term(user.shape, user.dtype), shape), guard)
 
 
+def _moved(adjoint: Adjoint, of: Node, move: Callable[[Node], Node]) -> Adjoint:
+    """The adjoint with its components rearranged, or some of them picked."""
+    inner, guard = (
+        part and (graph.reshape(part, ()) if part.size == 1 else move(graph.broadcast(part, of.shape)))
+        for part in (adjoint.inner, adjoint.guard)
+    )
+    return Adjoint(adjoint.outer, inner, guard)
+
+
+def _unsliced(adjoint: Adjoint, node: Node) -> Adjoint:
+    whole = node.args[0]
+    # Joined, and guarded: the components left out must stay 0 whatever multiplies them.
+    inner = tensors.padded(adjoint.joined().term(node.shape, node.dtype), node.attr, whole.shape)
+    if not whole.args:
+        return Adjoint(None, inner)
+    taken = graph.broadcast(adjoint.guard or graph.const(True, BOOL), node.shape)
+    return Adjoint(None, inner, tensors.padded(taken, node.attr, whole.shape))
+
+
 def _pull_back(node: Node, adjoint: Adjoint, summed_axis: int) -> Iterator[tuple[Node, Adjoint]]:
     """The share of `adjoint` that goes to each argument of `node`."""
     first = node.args[0]
@@ -85,17 +120,28 @@ def _pull_back(node: Node, adjoint: Adjoint, summed_axis: int) -> Iterator[tuple
         inner = adjoint.joined().inner
         yield first, Adjoint(None, inner and graph.cast(inner, first.dtype), adjoint.guard)
     elif node.op == "reshape":
-        inner, guard = (
-            part and graph.reshape(graph.broadcast(part, node.shape), first.shape)
-            for part in (adjoint.inner, adjoint.guard)
-        )
-        yield first, Adjoint(adjoint.outer, inner, guard)
+        yield first, _moved(adjoint, node, partial(graph.reshape, shape=first.shape))
+    elif node.op == "permute":
+        back = tuple(node.attr.index(axis) for axis in range(len(node.attr)))
+        yield first, _moved(adjoint, node, partial(tensors.permuted, order=back))
+    elif node.op == "pad":
+        yield first, _moved(adjoint, node, partial(tensors.strided, strides=node.attr, shape=first.shape))
+    elif node.op == "concat":
+        start = 0
+        for arg in node.args:
+            span = range(start, start + arg.shape[node.attr])
+            yield arg, _moved(adjoint, node, partial(tensors.part, axis=node.attr, positions=span))
+            start = span.stop
+    elif node.op == "slice":
+        yield first, _unsliced(adjoint, node)
     elif node.op == "sum":
         yield first, adjoint
+    elif node.op in ("amin", "amax"):
+        yield first, adjoint.restricted(winner(node))
     elif node.op == "broadcast":
         yield first, _unbroadcast(adjoint, node, first.shape)
-    elif partials := OPS[node.op].partials:
-        for position, (arg, factors) in enumerate(zip(node.args, partials(node, *node.args), strict=True)):
+    else:
+        for position, (arg, factors) in enumerate(zip(node.args, partials(node), strict=True)):
             if factors is not None:
                 share = adjoint.times(factors, summed_axis)
                 if node.op == "where":
@@ -104,9 +150,10 @@ def _pull_back(node: Node, adjoint: Adjoint, summed_axis: int) -> Iterator[tuple
 
 
 def adjoints(seeds: Sequence[Seed], wanted: Collection[Node], summed_axis: int) -> dict[Node, Adjoint]:
-    """The adjoint of each leaf in `wanted` that the seeds reach, arranged for a sum along `summed_axis`."""
+    """The adjoint of each node in `wanted` that the seeds reach, arranged for a sum along `summed_axis`."""
     order = graph.walk(seed.formula for seed in seeds)
-    active = set(wanted)
+    ends = frozenset(wanted)
+    active = set(ends)
     for node in order:
         if node.dtype in FLOATS and not active.isdisjoint(node.args):
             active.add(node)
@@ -120,7 +167,7 @@ def adjoints(seeds: Sequence[Seed], wanted: Collection[Node], summed_axis: int) 
     for seed in seeds:
         receive(seed.formula, Adjoint(guard=seed.guard).times(seed.factors, summed_axis))
     for node in reversed(order):
-        if node.args and node in found:
+        if node in found and node not in ends:
             for arg, share in _pull_back(node, found.pop(node), summed_axis):
                 receive(arg, share)
     return found

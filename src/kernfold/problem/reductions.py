@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Final, NamedTuple, Self
 
 from kernfold.formula import node as graph
-from kernfold.formula.dtypes import INT64
+from kernfold.formula.dtypes import FLOATS, INT64, LARGEST
 from kernfold.formula.node import COL, ROW, Axes, Node, Shape, apply
 from kernfold.formula.reverse import Seed
 
 Named = Mapping[str, Node]
+
+# The exponential of anything below this is finite.
+_LOG_OF_LARGEST: Final = {dtype: math.log(LARGEST[dtype]) - 1 for dtype in FLOATS}
 
 
 class Result(NamedTuple):
@@ -66,6 +70,50 @@ class Sum(Reduction):
         return [Seed(term * factor[0] if factor else term, [cotangents["value"]])]
 
 
+class Prod(Reduction):
+    """The derivative divides the product by each term, so the caller keeps zeros out of the terms."""
+
+    name = "prod"
+    residuals: ClassVar[tuple[str, ...]] = ("value",)
+
+    def offers(self) -> dict[str, Result]:
+        return {"value": Result(self.formulas[0].shape, self.formulas[0].dtype)}
+
+    def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
+        (term,) = self.formulas
+        return [Seed(term, [cotangents["value"], results["value"] / term])]
+
+
+@dataclass(frozen=True)
+class ComplexProd(Reduction):
+    """Formulas: the real and the imaginary part of a term that is not 0, of one shape."""
+
+    keep: tuple[str, ...] = ("real", "imag")
+
+    name = "complex prod"
+    residuals = ("real", "imag")
+
+    def offers(self) -> dict[str, Result]:
+        return dict.fromkeys(self.residuals, Result(self.formulas[0].shape, self.formulas[0].dtype))
+
+    def _other_terms(self, results: Named) -> tuple[Node, Node]:
+        """The product divided by the term, which is scaled first so that its square stays in range."""
+        scale = apply("detach", apply("abs", self.formulas[0]) + apply("abs", self.formulas[1]))
+        real, imag = (part / scale for part in self.formulas)
+        divisor = (real * real + imag * imag) * scale
+        a, b = results["real"], results["imag"]
+        return (a * real + b * imag) / divisor, (b * real - a * imag) / divisor
+
+    def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
+        a, b = self._other_terms(results)
+        slopes = {"real": (a, -b), "imag": (b, a)}
+        return [
+            Seed(part, [rate, slope])
+            for name, rate in cotangents.items()
+            for part, slope in zip(self.formulas, slopes[name], strict=True)
+        ]
+
+
 class Dense(Reduction):
     """Every value, stored with rows next to each other, since they are computed side by side."""
 
@@ -85,6 +133,15 @@ class PairGradient(Dense):
     exact = False
 
 
+def _is_idle(rate: Node, total: Node) -> Node:
+    """Whether a row has no weight and no cotangent. Its 0 / 0 must not reach the gradients that rows share."""
+    return apply("and", apply("eq", rate, 0), apply("eq", total, 0))
+
+
+def _normalised(rate: Node, total: Node) -> Node:
+    return rate / apply("where", _is_idle(rate, total), 1, total)
+
+
 class LogSumExp(Reduction):
     """`value = shift + log(total)`, where `total` sums `exp(score - shift)`.
 
@@ -98,14 +155,41 @@ class LogSumExp(Reduction):
         like_score = Result(self.formulas[0].shape, self.formulas[0].dtype)
         return {"value": like_score, "shift": like_score._replace(differentiable=False), "total": like_score}
 
+    def _rate_of_total(self, results: Named, cotangents: Named) -> Node:
+        rates = [_normalised(rate, results["total"]) if name == "value" else rate for name, rate in cotangents.items()]
+        return sum(rates[1:], rates[0])
+
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
-        rates = [rate / results["total"] if name == "value" else rate for name, rate in cotangents.items()]
+        rate = self._rate_of_total(results, cotangents)
         weight = apply("shifted_exp", self.formulas[0], results["shift"])
         guard = None
         if "value" not in self.keep:
             # It normalises a softmax within a formula. A NaN row that `where` leaves out there must add nothing.
-            guard = apply("or", apply("ne", rates[0], 0), apply("eq", results["total"], results["total"]))
-        return [Seed(self.formulas[0], [sum(rates[1:], rates[0]), weight], guard)]
+            guard = apply("or", apply("ne", rate, 0), apply("eq", results["total"], results["total"]))
+        return [Seed(self.formulas[0], [rate, weight], guard)]
+
+
+class WeightedLogSumExp(LogSumExp):
+    """`total` sums `weight * exp(score - shift)`.
+
+    Formulas, of one shape: the score with -inf where the weight is 0, the weight, and the score as it is.
+    Only derivatives read the last: a weight of 0 has one too.
+    """
+
+    name = "weighted logsumexp"
+
+    def _slopes(self, results: Named) -> tuple[Node, Node]:
+        """The slope of `total` in the weight, and where it has one in the score: not where that is 0 * inf."""
+        _, weight, score = self.formulas
+        growth = apply("shifted_exp", score, results["shift"])
+        return growth, apply(
+            "or", apply("ne", weight, 0), apply("lt", score - results["shift"], _LOG_OF_LARGEST[score.dtype])
+        )
+
+    def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
+        _, weight, score = self.formulas
+        rate, (growth, counts) = self._rate_of_total(results, cotangents), self._slopes(results)
+        return [Seed(weight, [rate, growth]), Seed(score, [rate, weight * growth], counts)]
 
 
 class SoftmaxSum(LogSumExp):
@@ -122,8 +206,9 @@ class SoftmaxSum(LogSumExp):
         weight = apply("shifted_exp", score, results["shift"])
         seeds, rates = [], [cotangents["total"]] if "total" in cotangents else []
         if "value" in cotangents:
-            rate = cotangents["value"] / results["total"]
-            rates.append(graph.total_to(rate * (values - results["value"]), ()))
+            rate = _normalised(cotangents["value"], results["total"])
+            mean = apply("where", _is_idle(cotangents["value"], results["total"]), 0, results["value"])
+            rates.append(graph.total_to(rate * (values - mean), ()))
             seeds.append(Seed(values, [rate, weight]))
         return [*seeds, Seed(score, [sum(rates[1:], rates[0]), weight])]
 
@@ -170,3 +255,11 @@ class KMin(Selection):
     @property
     def result_shape(self) -> Shape:
         return (self.k, *self.formulas[0].shape)
+
+
+class KMax(KMin):
+    """The `k` largest values in descending order, NaN first."""
+
+    @property
+    def name(self) -> str:
+        return f"kmax, k = {self.k}"
