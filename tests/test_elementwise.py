@@ -13,7 +13,7 @@ SPECIALS = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1e-42, 1e30, 
 
 
 def test_every_primitive_has_a_program():
-    internal = {"rsqrt_or_zero", "shifted_exp", "exactly", "detach"}
+    internal = {"rsqrt_or_zero", "shifted_exp", "exactly", "detach", "round_to_float16", "round_to_bfloat16"}
     assert set(ELEMENTWISE) == set(OPS) - internal
 
 

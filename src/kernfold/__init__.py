@@ -2,27 +2,23 @@
 
 from kernfold._version import __version__
 from kernfold.backends.cuda.bindings import CudaUnavailableError
+from kernfold.lazy import elementwise as _elementwise
 from kernfold.lazy.array import LazyArray
+from kernfold.lazy.elementwise import *  # noqa: F403
 from kernfold.lazy.explain import explain
-from kernfold.lazy.functions import abs, col_index, cols, cos, exp, log, row_index, rows, sin, sqrt, where  # noqa: A004
+from kernfold.lazy.functions import col_index, cols, row_index, rows
 from kernfold.runtime.cores import get_num_threads, set_num_threads
 
 __all__ = [
     "CudaUnavailableError",
     "LazyArray",
     "__version__",
-    "abs",
     "col_index",
     "cols",
-    "cos",
-    "exp",
     "explain",
     "get_num_threads",
-    "log",
     "row_index",
     "rows",
     "set_num_threads",
-    "sin",
-    "sqrt",
-    "where",
 ]
+__all__ += _elementwise.__all__

@@ -111,7 +111,8 @@ def _instructions(node: Node, args: Sequence[Node], fast: bool) -> Node:
 
 def _is_a_step(node: Node) -> bool:
     """Whether the least change of an argument can change the result by a whole unit."""
-    return node.op in COMPARISONS or (node.op == "cast" and node.dtype not in FLOATS)
+    is_rounding = node.op in ("round_to_float16", "round_to_bfloat16")
+    return is_rounding or node.op in COMPARISONS or (node.op == "cast" and node.dtype not in FLOATS)
 
 
 def _is_square(node: Node) -> bool:

@@ -81,6 +81,9 @@ _TABLE = [
     Op("exactly", Takes.FLOATS, lambda r, a: [[]]),
     # The argument, held constant by every derivative.
     Op("detach", Takes.FLOATS),
+    # The nearest value of the narrow type, still as a float32.
+    Op("round_to_float16", Takes.FLOATS, lambda r, a: [[]], cost=8),
+    Op("round_to_bfloat16", Takes.FLOATS, lambda r, a: [[]], cost=7),
     Op("log", Takes.FLOATS, lambda r, a: [[1 / a]], cost=25),
     Op("sin", Takes.FLOATS, lambda r, a: [[apply("cos", a)]], cost=30),
     Op("cos", Takes.FLOATS, lambda r, a: [[_like(r, -1), apply("sin", a)]], cost=30),

@@ -13,42 +13,21 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import unsupported_dtype
 from kernfold.lazy import reduce, terms
 from kernfold.lazy.layout import pair_axis, value_with_new_axes
+from kernfold.lazy.operators import Elementwise, unwrap
 from kernfold.lazy.terms import Term
 
 # A NumPy array or a torch tensor: the kind that went in.
 Array = Any
 Axis = int | Sequence[int] | None
 
-# The functions that NumPy's and torch's own dispatch to, by name. `lazy.functions` fills it.
+# The functions that NumPy's and torch's own dispatch to, by name. The modules that define them fill it.
 OVERRIDES: dict[str, Callable[..., Any]] = {}
-
-
-def unwrap(operand: Any) -> Any:
-    return operand._term if isinstance(operand, LazyArray) else operand
 
 
 def either_axis(axis: Axis, dim: Axis) -> Axis:
     if axis is not None and dim is not None:
         raise TypeError(f"Got both axis={axis} and dim={dim}, which mean the same. Pass one of them.")
     return dim if axis is None else axis
-
-
-def _arithmetic(name: str, reflected: bool = False) -> Callable[[LazyArray, Any], LazyArray]:
-    return lambda self, other: LazyArray(terms.arithmetic(name, self._term, unwrap(other), reflected))
-
-
-def _binary(name: str, reflected: bool = False) -> Callable[[LazyArray, Any], LazyArray]:
-    if reflected:
-        return lambda self, other: LazyArray(terms.elementwise(name, unwrap(other), self._term))
-    return lambda self, other: LazyArray(terms.elementwise(name, self._term, unwrap(other)))
-
-
-def _unary(name: str, doc: str) -> Callable[[LazyArray], LazyArray]:
-    def method(self: LazyArray) -> LazyArray:
-        return LazyArray(terms.unary(name, self._term))
-
-    method.__name__, method.__doc__ = name, doc
-    return method
 
 
 def _pair_reduction(name: str, doc: str) -> Callable[..., Array]:
@@ -67,7 +46,7 @@ def _pair_reduction(name: str, doc: str) -> Callable[..., Array]:
     return method
 
 
-class LazyArray:
+class LazyArray(Elementwise):
     """A formula over all pairs of two point sets, of shape (batch axes, M, N, trailing axes).
 
     It behaves as the dense array would, but nothing is computed until a pair axis is reduced. Start one with
@@ -75,10 +54,7 @@ class LazyArray:
     host arrays through the GPU.
     """
 
-    __slots__ = ("_term",)
-
-    def __init__(self, term: Term) -> None:
-        self._term = term
+    __slots__ = ()
 
     @property
     def shape(self) -> Shape:
@@ -100,34 +76,6 @@ class LazyArray:
 
     def __repr__(self) -> str:
         return f"LazyArray(shape={self.shape}, dtype={self._term.dtype}, {self._term.place or NUMPY})"
-
-    __add__, __radd__ = _arithmetic("add"), _arithmetic("add", reflected=True)
-    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", reflected=True)
-    __mul__, __rmul__ = _arithmetic("mul"), _arithmetic("mul", reflected=True)
-    __truediv__, __rtruediv__ = _arithmetic("div"), _arithmetic("div", reflected=True)
-    __lt__, __gt__ = _binary("lt"), _binary("lt", reflected=True)
-    __le__, __ge__ = _binary("le"), _binary("le", reflected=True)
-    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
-    __and__ = __rand__ = _binary("and")
-    __or__ = __ror__ = _binary("or")
-    __xor__ = __rxor__ = _binary("xor")
-    __rpow__ = _binary("pow", reflected=True)
-    __neg__ = _unary("neg", "The negative.")
-    __abs__ = abs = _unary("abs", "The absolute value.")
-    exp = _unary("exp", "The exponential. A subnormal result may become 0.")
-    log = _unary("log", "The natural logarithm.")
-    sqrt = _unary("sqrt", "The square root. Its derivative at exactly 0 is taken as 0.")
-    sin = _unary("sin", "The sine.")
-    cos = _unary("cos", "The cosine.")
-
-    def __pos__(self) -> LazyArray:
-        return self
-
-    def __invert__(self) -> LazyArray:
-        return LazyArray(terms.elementwise("not", self._term))
-
-    def __pow__(self, exponent: Any) -> LazyArray:
-        return LazyArray(terms.power(self._term, unwrap(exponent)))
 
     def astype(self, dtype: Any) -> LazyArray:
         """The values converted to a NumPy or torch dtype, or to one named by a string."""

@@ -3,8 +3,9 @@
 from typing import Any
 
 from kernfold.lazy import reduce
-from kernfold.lazy.array import Array, LazyArray, either_axis, unwrap
+from kernfold.lazy.array import Array, LazyArray, either_axis
 from kernfold.lazy.layout import pair_axis
+from kernfold.lazy.operators import unwrap
 from kernfold.runtime.dispatch import launch_for
 from kernfold.runtime.report import describe
 

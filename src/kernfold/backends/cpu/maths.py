@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
+from kernfold.backends.portable import PORTABLE
 from kernfold.formula.arithmetic import LOG2_E
 from kernfold.formula.dtypes import (
     EXPONENT_BIAS,
@@ -163,6 +164,7 @@ def _on_a_vector(function: Callable[[Value], Value]) -> Callable[[Value], Value]
 
 def library(isa: str, lanes: int) -> Library:
     return {
+        **PORTABLE,
         "exp2": _on_a_vector(partial(_exp2_avx512, lanes=lanes)) if isa == "avx512" else _exp2,
         "any_lane": lambda condition: condition,  # a branch on a vector asks just that
         "log": _log,

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from kernfold.backends.portable import PORTABLE
 from kernfold.formula.arithmetic import MODERATE
 from kernfold.formula.dtypes import FLOAT32, INT32
 from kernfold.schedule.ir import Library, Value
@@ -17,4 +18,4 @@ def _moderate_div(numerator: Value, divisor: Value) -> Value:
     return b.op("flushing_reciprocal", divisor * scale) * (numerator * scale)
 
 
-LIBRARY: Final[Library] = {"moderate_div": _moderate_div}
+LIBRARY: Final[Library] = {**PORTABLE, "moderate_div": _moderate_div}
