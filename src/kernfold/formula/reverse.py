@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from kernfold.formula import matrices, tensors
 from kernfold.formula import node as graph
-from kernfold.formula import tensors
 from kernfold.formula.dtypes import BOOL, FLOATS
 from kernfold.formula.node import Node, Shape, apply
 from kernfold.formula.ops import OPS, Factors
@@ -38,14 +38,14 @@ class Adjoint:
         outer, inner = self.outer, self.inner
         for factor in factors:
             if self.guard is None and factor.size == 1 and not factor.depends & summed_axis:
-                outer = _product(outer, graph.reshape(factor, ()))
+                outer = product(outer, graph.reshape(factor, ()))
             else:
-                inner = _product(inner, factor)
+                inner = product(inner, factor)
         return Adjoint(outer, inner, self.guard)
 
     def joined(self) -> Adjoint:
         """The same value with nothing held outside."""
-        return Adjoint(None, _product(self.inner, self.outer), self.guard)
+        return Adjoint(None, product(self.inner, self.outer), self.guard)
 
     def restricted(self, condition: Node) -> Adjoint:
         guard = condition if self.guard is None else apply("and", self.guard, condition)
@@ -73,7 +73,7 @@ def winner(extremum: Node) -> Node:
     return apply("eq", tensors.positions(values.shape, axes), tensors.first_extremum(values, extremum.op, axes))
 
 
-def _product(left: Node | None, right: Node | None) -> Node | None:
+def product(left: Node | None, right: Node | None) -> Node | None:
     return right if left is None else left if right is None else left * right
 
 
@@ -112,6 +112,21 @@ def _unsliced(adjoint: Adjoint, node: Node) -> Adjoint:
     return Adjoint(None, inner, tensors.padded(taken, node.attr, whole.shape))
 
 
+def _through_matrices(adjoint: Adjoint, node: Node, arg: Node, maps: Sequence[matrices.Linear]) -> Adjoint:
+    inner = adjoint.term(node.shape, node.dtype)
+    for step in reversed(maps):
+        inner = step.backward(inner)
+    guard = adjoint.guard
+    if guard is None:
+        return Adjoint(adjoint.outer, graph.total_to(inner, arg.shape))
+    # A matrix counts if any part of its result does.
+    guard = graph.reshape(graph.broadcast(guard, node.shape), (*node.shape, 1, 1)[: len(inner.shape)])
+    guard = graph.total_to(guard, (*inner.shape[:-2], 1, 1))
+    if inner.shape != arg.shape:
+        inner = graph.total_to(apply("where", guard, inner, 0), arg.shape)
+    return Adjoint(adjoint.outer, inner, graph.total_to(guard, (*arg.shape[:-2], 1, 1)))
+
+
 def _pull_back(node: Node, adjoint: Adjoint, summed_axis: int) -> Iterator[tuple[Node, Adjoint]]:
     """The share of `adjoint` that goes to each argument of `node`."""
     first = node.args[0]
@@ -140,6 +155,9 @@ def _pull_back(node: Node, adjoint: Adjoint, summed_axis: int) -> Iterator[tuple
         yield first, adjoint.restricted(winner(node))
     elif node.op == "broadcast":
         yield first, _unbroadcast(adjoint, node, first.shape)
+    elif node.op in matrices.MATRIX_OPS:
+        for arg, maps in zip(node.args, matrices.differentials(node), strict=True):
+            yield arg, _through_matrices(adjoint, node, arg, maps)
     else:
         for position, (arg, factors) in enumerate(zip(node.args, partials(node), strict=True)):
             if factors is not None:
