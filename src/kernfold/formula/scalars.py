@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
+from kernfold.formula import matrices
 from kernfold.formula import node as graph
 from kernfold.formula.node import Axes, Node, Shape
 
@@ -92,6 +93,7 @@ def _components(node: Node, known: dict[Node, list[Node]]) -> list[Node]:
 
 def scalarise(roots: Sequence[Node]) -> list[list[Node]]:
     """The components of each root, in C order."""
+    roots = matrices.expanded(roots)
     known: dict[Node, list[Node]] = {}
     nodes = graph.walk(roots)
     if (size := sum(node.size for node in nodes)) > MOST_COMPONENTS:
