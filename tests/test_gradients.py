@@ -201,14 +201,6 @@ def test_nothing_keeps_an_input_alive(device):
     assert watcher() is None
 
 
-def test_forward_mode_is_refused_rather_than_dropped():
-    x, y = clouds(5, 6)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        lazy_gauss(torch.autograd.forward_ad.make_dual(x, x), y).sum(1)
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.func.grad(lambda points: lazy_gauss(points, y).sum())(x)
-
-
 def test_a_planted_wrong_rule_is_caught(monkeypatch):
     monkeypatch.setitem(OPS, "sin", replace(OPS["sin"], partials=lambda result, x: [[result]]))
     # No other test has this width, so the wrong gradient stays out of their caches.

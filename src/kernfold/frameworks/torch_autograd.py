@@ -1,93 +1,184 @@
-"""torch autograd. The backward pass folds more problems through the same route, so it is differentiable too."""
+"""torch's derivatives and transforms. Each rule folds more problems through the same route, so they nest freely."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
-from kernfold.formula.dtypes import index_dtype
+from kernfold.formula.dtypes import FLOATS, index_dtype
 from kernfold.frameworks.place import Place
 from kernfold.frameworks.totals import total_to_shape
 from kernfold.problem.gradient import gradient_passes
 from kernfold.problem.problem import Extent, Problem
+from kernfold.problem.tangent import tangent_pass
 from kernfold.runtime.dispatch import launch_for
 
+# `is_grads_batched` and `vectorize=True` use an older vmap than torch.func, which knows no custom rules.
+_is_batched_the_old_way = _functorch.is_legacy_batchedtensor
+_OLD_VMAP_LEVELS = range(1, 64)
 
-class Call(NamedTuple):
+
+# Not a tuple, which torch.func would take apart.
+@dataclass(slots=True)
+class Call:
     place: Place
     problem: Problem
     extent: Extent
     gpu: int | None
 
+    def mapped(self, length: int, operands: Sequence[Any], is_mapped: Sequence[bool]) -> Sequence[Any]:
+        """The results for each entry along the first axis of the operands that `is_mapped` marks."""
+        return fold(self.place, self.problem, self.extent.mapped(length, is_mapped), operands, self.gpu)
 
-def _gradients(call: Call, known: list[Any], cotangents: Sequence[Any], wanted: tuple[int, ...]) -> dict[int, Any]:
-    """`known` holds the operands, then the results."""
-    place, problem, extent, gpu = call
-    has_cotangent = tuple(cotangent is not None for cotangent in cotangents)
-    sources = [*known, *cotangents]
-    gradients: dict[int, Any] = {}
+
+def _remember(ctx: Any, call: Call, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> list[Any]:
+    """Set up `ctx`, and return the tensors that derivatives read. The user may change the other results in place."""
+    problem, ctx.call = call.problem, call
+    ctx.numbers = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
+    ctx.mark_non_differentiable(
+        *(result for result, kind in zip(results, problem.results, strict=True) if not kind.differentiable)
+    )
+    ctx.set_materialize_grads(False)
+    read = [operands[slot] for slot in problem.array_slots]
+    read += [result if is_read else None for result, is_read in zip(results, problem.is_residual, strict=True)]
+    ctx.save_for_backward(*read)
+    return read
+
+
+def _recall(ctx: Any) -> list[Any]:
+    """The operands, then the results."""
+    saved = iter(ctx.saved_tensors)
+    return [*[next(saved) if number is None else number for number in ctx.numbers], *saved]
+
+
+def _gradients(ctx: Any, sources: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
+    """`sources` holds the operands, the results, then their cotangents."""
+    call, needed = ctx.call, ctx.needs_input_grad[1:]
+    place, problem, extent, gpu = call.place, call.problem, call.extent, call.gpu
+    wanted = tuple(slot for slot in problem.array_slots if needed[slot])
+    has_cotangent = tuple(cotangent is not None for cotangent in sources[-len(problem.results) :])
+    found: dict[int, Any] = {}
     for step in gradient_passes(problem, wanted, has_cotangent, index_dtype(extent.cols)):
         results = place.fold(step.problem, step.extent(extent), [sources[source] for source in step.sources], gpu)
         for (slot, is_parameter), result in zip(step.targets, results, strict=True):
             point_axes = (1,) if is_parameter else ()
             kept = extent.operand_batches[slot] + point_axes + tuple(result.shape[len(extent.batch) + is_parameter :])
-            share = total_to_shape(place, result, kept, problem.operands[slot].dtype, gpu).reshape(known[slot].shape)
-            gradients[slot] = gradients[slot] + share if slot in gradients else share
-    return gradients
+            share = total_to_shape(place, result, kept, problem.operands[slot].dtype, gpu).reshape(sources[slot].shape)
+            found[slot] = found[slot] + share if slot in found else share
+    # An operand that only steers comparisons has the gradient 0. Autograd converts those of narrow operands.
+    return None, *(
+        (found[slot] if slot in found else torch.zeros_like(sources[slot])) if is_needed else None
+        for slot, is_needed in enumerate(needed)
+    )
 
 
 class _Fold(torch.autograd.Function):
+    """For plain autograd. A call costs a fraction of one of `_TransformedFold`."""
+
     @staticmethod
     def forward(ctx: Any, call: Call, *operands: Any) -> tuple[torch.Tensor, ...]:
-        place, problem, extent, gpu = ctx.call = call
-        results = launch_for(problem, extent, gpu).run(operands, place)
-        ctx.numbers = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
-        ctx.save_for_backward(*(operands[slot] for slot in problem.array_slots), *_residuals(problem, results))
-        ctx.mark_non_differentiable(
-            *(result for result, kind in zip(results, problem.results, strict=True) if not kind.differentiable)
-        )
-        ctx.set_materialize_grads(False)
+        results = launch_for(call.problem, call.extent, call.gpu).run(operands, call.place)
+        _remember(ctx, call, operands, results)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        problem = ctx.call.problem
-        saved = iter(ctx.saved_tensors)
-        known = [next(saved) if number is None else number for number in ctx.numbers]
-        known += saved
-        needed = ctx.needs_input_grad[1:]
-        gradients = _gradients(ctx.call, known, cotangents, tuple(slot for slot in problem.array_slots if needed[slot]))
-        # An operand that only steers comparisons has the gradient 0.
-        return None, *(
-            (gradients[slot] if slot in gradients else torch.zeros_like(known[slot])) if is_needed else None
-            for slot, is_needed in enumerate(needed)
-        )
+        return _gradients(ctx, [*_recall(ctx), *cotangents])
 
 
-def _residuals(problem: Problem, results: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
-    """Only what the gradient reads is saved, so that the user may change the other results in place."""
-    is_read = [name in reduction.residuals for reduction in problem.reductions for name in reduction.keep]
-    return [result if read else None for result, read in zip(results, is_read, strict=True)]
+def _unwrapped(value: Any) -> Any:
+    """Without the wrappers of transforms that have returned, as `vjp` has when its function is called."""
+    while isinstance(value, torch.Tensor) and (inner := _functorch.unwrap_if_dead(value)) is not value:
+        value = inner
+    return value
 
 
-def _is_transformed(tensor: torch.Tensor) -> bool:
-    if torch._C._are_functorch_transforms_active():
-        return True
+def _converted(tangent: torch.Tensor | None, operand: Any) -> torch.Tensor | None:
+    """torch lets a tangent have another dtype than its primal."""
+    if tangent is None or (tangent.dtype, tangent.device) == (operand.dtype, operand.device):
+        return tangent
+    with forward_ad._set_fwd_grad_enabled(True):
+        return tangent.to(operand.device, operand.dtype)
+
+
+class _TransformedFold(torch.autograd.Function):
+    """For forward mode and torch.func."""
+
+    @staticmethod
+    def forward(call: Call, *operands: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(launch_for(call.problem, call.extent, call.gpu).run([*map(_unwrapped, operands)], call.place))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+        ctx.save_for_forward(*_remember(ctx, inputs[0], inputs[1:], output))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return _gradients(ctx, [*map(_unwrapped, (*_recall(ctx), *cotangents))])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        # torch turns forward mode off here, so an outer one would take any ordinary operation for a constant.
+        # Hence every tangent comes straight out of one fold.
+        call, known = ctx.call, _recall(ctx)
+        problem, count = call.problem, len(tangents)
+        moving = tuple(slot for slot, tangent in enumerate(tangents) if tangent is not None)
+        found: dict[int, torch.Tensor] = {}
+        if step := tangent_pass(problem, moving, index_dtype(call.extent.cols)):
+            sources = [*known[:count], *map(_converted, tangents, known), *known[count:]]
+            operands = [sources[source] for source in step.sources]
+            results = fold(call.place, step.problem, step.extent(call.extent), operands, call.gpu)
+            found.update(zip(step.targets, results, strict=True))
+        for position, result in enumerate(problem.results):
+            if position not in found and result.differentiable and result.dtype in FLOATS:
+                found[position] = call.place.empty(call.extent.shape_of(result), result.dtype).zero_()
+        return tuple(map(found.get, range(len(problem.results))))
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], call: Call, *operands: Any) -> tuple[tuple[Any, ...], int]:
+        moved = [each if axis is None else each.movedim(axis, 0) for each, axis in zip(operands, axes[1:], strict=True)]
+        return tuple(call.mapped(info.batch_size, moved, [axis is not None for axis in axes[1:]])), 0
+
+
+def _old_batch_axis_first(value: Any, level: int) -> torch.Tensor | None:
+    """None if `value` is not batched at `level`. torch then broadcasts it to the length that it is told."""
+    if not (isinstance(value, torch.Tensor) and _is_batched_the_old_way(value)):
+        return None
+    first, second = (torch._remove_batch_dim(value, level, length, 0) for length in (1, 2))
+    return first if first.shape == second.shape else None
+
+
+def _fold_old_batch(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
+    for level in _OLD_VMAP_LEVELS:
+        exposed = [_old_batch_axis_first(operand, level) for operand in operands]
+        if lengths := [len(each) for each in exposed if each is not None]:
+            moved = [operand if each is None else each for operand, each in zip(operands, exposed, strict=True)]
+            results = call.mapped(lengths[0], moved, [each is not None for each in exposed])
+            return [torch._add_batch_dim(result, 0, level) for result in results]
+    raise NotImplementedError("Cannot find the batch axis of batched gradients. Use torch.func.jacrev or vmap instead.")
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def is_tracked(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad or _is_transformed(tensor)
+    return tensor.requires_grad or _functorch.is_functorch_wrapped_tensor(tensor) or _has_tangent(tensor)
 
 
 def fold(place: Place, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
-    tracked = [operands[slot] for slot in problem.array_slots if is_tracked(operands[slot])]
-    if any(map(_is_transformed, tracked)):
-        raise NotImplementedError(
-            "Lazy reductions do not support torch.func or forward-mode derivatives. Use torch.autograd.grad."
-        )
-    if not (tracked and torch.is_grad_enabled()):
+    arrays = [operands[slot] for slot in problem.array_slots]
+    if any(map(_is_batched_the_old_way, arrays)):
+        return _fold_old_batch(Call(place, problem, extent, gpu), operands)
+    function: Any = _Fold
+    if torch._C._are_functorch_transforms_active() or (
+        forward_ad._current_level >= 0 and any(map(_has_tangent, arrays))
+    ):
+        function = _TransformedFold
+    elif not (torch.is_grad_enabled() and any([array.requires_grad for array in arrays])):  # noqa: C419
         return launch_for(problem, extent, gpu).run(operands, place)
-    results = _Fold.apply(Call(place, problem.with_residuals, extent, gpu), *operands)  # type: ignore[no-untyped-call]
+    results = function.apply(Call(place, problem.with_residuals, extent, gpu), *operands)
     return [results[position] for position in problem.places_among_residuals]

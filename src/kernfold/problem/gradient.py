@@ -35,16 +35,11 @@ class GradientPass(NamedTuple):
 
 def _seeds(problem: Problem, has_cotangent: Sequence[bool], index_dtype: str) -> list[Seed]:
     seeds: list[Seed] = []
-    first_result, count = len(problem.operands), len(problem.results)
-    position = 0
-    for reduction in problem.reductions:
-        results, cotangents = {}, {}
-        for name in reduction.keep:
-            shape, dtype, _, axes = problem.results[position]
-            results[name] = graph.array(first_result + position, axes, shape, dtype)
-            if has_cotangent[position]:
-                cotangents[name] = graph.array(first_result + count + position, axes, shape, dtype)
-            position += 1
+    first_result = len(problem.operands)
+    first_cotangent = first_result + len(problem.results)
+    leaves = map(problem.results_as_operands, (first_result, first_cotangent))
+    for reduction, results, rates in zip(problem.reductions, *leaves, strict=True):
+        cotangents = {name: rate for name, rate in rates.items() if has_cotangent[rate.attr[0] - first_cotangent]}
         if cotangents:
             seeds += reduction.seeds(results, cotangents, index_dtype)
     return seeds

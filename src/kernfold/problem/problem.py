@@ -22,6 +22,14 @@ class Extent(NamedTuple):
     def shape_of(self, result: Result) -> Shape:
         return (*self.batch, *(self.rows if axis == ROW else self.cols for axis in result.axes), *result.shape)
 
+    def mapped(self, length: int, is_mapped: Sequence[bool]) -> Extent:
+        """With a new first batch axis, which only the operands that `is_mapped` marks have."""
+        batches = tuple(
+            (length, *(1,) * (len(self.batch) - len(batch)), *batch) if mapped else batch
+            for batch, mapped in zip(self.operand_batches, is_mapped, strict=True)
+        )
+        return Extent((length, *self.batch), self.rows, self.cols, batches)
+
 
 class Problem:
     """Reductions along the column axis that share one pass over the pairs. Build it with `pose`."""
@@ -34,6 +42,7 @@ class Problem:
         self.operands = tuple(by_slot[slot] for slot in range(len(by_slot)))
         self.array_slots = tuple(slot for slot, leaf in enumerate(self.operands) if leaf.op == "array")
         self.results = tuple(reduction.offers()[name] for reduction in reductions for name in reduction.keep)
+        self.is_residual = tuple(name in reduction.residuals for reduction in reductions for name in reduction.keep)
 
     @cached_property
     def with_residuals(self) -> Problem:
@@ -49,6 +58,14 @@ class Problem:
             places += range(start, start + len(reduction.keep))
             start += len(reduction.with_residuals().keep)
         return tuple(places)
+
+    def results_as_operands(self, first_slot: int) -> list[dict[str, Node]]:
+        """For each reduction, leaves that read arrays like its results, in slots counted from `first_slot`."""
+        leaves = (
+            graph.array(slot, result.axes, result.shape, result.dtype)
+            for slot, result in enumerate(self.results, start=first_slot)
+        )
+        return [{name: next(leaves) for name in reduction.keep} for reduction in self.reductions]
 
 
 _shared = lru_cache(maxsize=1024)(Problem)

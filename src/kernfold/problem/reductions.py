@@ -48,7 +48,20 @@ class Reduction:
 
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         """The cotangent of each formula at one pair. `cotangents` holds only those results that have one."""
-        raise NotImplementedError
+        raise NotImplementedError(f"The reduction `{self.name}` has no derivative rule.")
+
+    def slopes(self, name: str, results: Named, index_dtype: str) -> list[Seed]:
+        """How the result `name` changes with each formula at one pair. Factors broadcast to the result's shape.
+
+        Where a component of a result comes from that of the formulas alone, these are the seeds of a cotangent of 1.
+        """
+        one = graph.const(1, results[name].dtype)
+        seeds = self.seeds(results, {name: one}, index_dtype)
+        return [replace(seed, factors=[each for each in seed.factors if each is not one]) for seed in seeds]
+
+    def tangent(self, name: str, results: Named, change: Node) -> Reduction:
+        """The tangent of the result `name`, given the `change` that its slopes give at one pair."""
+        return Sum((change,))
 
     def over(self, formulas: Sequence[Node]) -> Self:
         return replace(self, formulas=tuple(formulas))
@@ -126,6 +139,9 @@ class Dense(Reduction):
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         return [Seed(self.formulas[0], [cotangents["value"]])]
 
+    def tangent(self, name: str, results: Named, change: Node) -> Reduction:
+        return self.over([change])
+
 
 class PairGradient(Dense):
     """The gradient of an operand with a value for each pair. It must round scores as the forward sum did."""
@@ -168,6 +184,16 @@ class LogSumExp(Reduction):
             guard = apply("or", apply("ne", rate, 0), apply("eq", results["total"], results["total"]))
         return [Seed(self.formulas[0], [rate, weight], guard)]
 
+    def slopes(self, name: str, results: Named, index_dtype: str) -> list[Seed]:
+        """Those of `total`. `tangent` divides."""
+        return super().slopes("total", results, index_dtype)
+
+    def tangent(self, name: str, results: Named, change: Node) -> Reduction:
+        if name == "total":
+            return Sum((change,))
+        # A row without weight is NaN by selection, which keeps it out of the gradients that rows share.
+        return Sum((apply("where", apply("eq", results["total"], 0), math.nan, change * (1 / results["total"])),))
+
 
 class WeightedLogSumExp(LogSumExp):
     """`total` sums `weight * exp(score - shift)`.
@@ -178,17 +204,12 @@ class WeightedLogSumExp(LogSumExp):
 
     name = "weighted logsumexp"
 
-    def _slopes(self, results: Named) -> tuple[Node, Node]:
-        """The slope of `total` in the weight, and where it has one in the score: not where that is 0 * inf."""
-        _, weight, score = self.formulas
-        growth = apply("shifted_exp", score, results["shift"])
-        return growth, apply(
-            "or", apply("ne", weight, 0), apply("lt", score - results["shift"], _LOG_OF_LARGEST[score.dtype])
-        )
-
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         _, weight, score = self.formulas
-        rate, (growth, counts) = self._rate_of_total(results, cotangents), self._slopes(results)
+        rate, growth = self._rate_of_total(results, cotangents), apply("shifted_exp", score, results["shift"])
+        # The shift ignores scores of weight 0. Those count for second derivatives, unless they would give 0 * inf.
+        is_finite = apply("lt", score - results["shift"], _LOG_OF_LARGEST[score.dtype])
+        counts = apply("or", apply("ne", weight, 0), is_finite)
         return [Seed(weight, [rate, growth]), Seed(score, [rate, weight * growth], counts)]
 
 
@@ -212,6 +233,17 @@ class SoftmaxSum(LogSumExp):
             seeds.append(Seed(values, [rate, weight]))
         return [*seeds, Seed(score, [sum(rates[1:], rates[0]), weight])]
 
+    def slopes(self, name: str, results: Named, index_dtype: str) -> list[Seed]:
+        if name == "total":
+            return super().slopes(name, results, index_dtype)
+        score, values = self.formulas
+        weight = apply("shifted_exp", score, results["shift"])
+        return [Seed(values, [weight]), Seed(score, [weight, values - results["value"]])]
+
+
+def _picked(index: Node, index_dtype: str) -> Node:
+    return apply("eq", graph.cast(index, index_dtype), graph.cast(graph.index(COL), index_dtype))
+
 
 class Selection(Reduction):
     """A reduction that picks pairs. The cotangent goes to the pairs picked and to no other."""
@@ -229,9 +261,12 @@ class Selection(Reduction):
 
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         (score,) = self.formulas
-        picked = apply("eq", graph.cast(results["index"], index_dtype), graph.cast(graph.index(COL), index_dtype))
+        picked = _picked(results["index"], index_dtype)
         rate = graph.total_to(apply("where", picked, cotangents["value"], 0), score.shape)
         return [Seed(score, [rate], guard=graph.total_to(picked, score.shape))]
+
+    def slopes(self, name: str, results: Named, index_dtype: str) -> list[Seed]:
+        return [Seed(self.formulas[0], [], _picked(results["index"], index_dtype))]
 
 
 class Min(Selection):
