@@ -23,7 +23,7 @@ COMPARISONS: Final = frozenset({"lt", "le", "eq", "ne"})
 # Scalar nodes that run a loop, and so do not vary with its counter. See `formula.loops`.
 LOOPS: Final = frozenset({"table", "loop_sum", "loop_amin", "loop_amax"})
 # Scalar nodes that only hand values on, whatever their dtype.
-PLUMBING: Final = LOOPS | {"read", "element_at", "rounded"}
+PLUMBING: Final = LOOPS | {"read", "element_at", "rounded", "step", "quotient", "modulo"}
 
 
 class Node:
@@ -134,8 +134,8 @@ def total_to(node: Node, shape: Shape) -> Node:
     return reshape(total(node, tuple(axis for axis, length in enumerate(padded) if length == 1)), shape)
 
 
-def walk(roots: Iterable[Node]) -> list[Node]:
-    """Every node under `roots` once, arguments before their users."""
+def walk(roots: Iterable[Node], enters: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node under `roots` once, arguments before their users. It stops at the nodes that `enters` refuses."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -143,7 +143,7 @@ def walk(roots: Iterable[Node]) -> list[Node]:
         node, expanded = stack.pop()
         if expanded:
             order.append(node)
-        elif node not in seen:
+        elif node not in seen and (enters is None or enters(node)):
             seen.add(node)
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.args))

@@ -1,26 +1,43 @@
-"""The pass that unrolls trailing axes, turning each node into one scalar node per component."""
+"""The pass that turns nodes with trailing axes into scalar nodes: unrolled if they are narrow, in loops if wide.
 
-from collections.abc import Sequence
+Each node is asked for its components at some indices, and asks its arguments in turn. A wide node that is asked once
+is computed inside the asking loop. One that would be computed several times over goes into a table.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Final, NamedTuple
 
-import numpy as np
-
-from kernfold.formula import matrices
+from kernfold.formula import indexing, loops, matrices
 from kernfold.formula import node as graph
-from kernfold.formula.node import Axes, Node, Shape
+from kernfold.formula.loops import Contents, Fill, Index, Nest, Offset
+from kernfold.formula.node import COL, ROW, Axes, Node, Shape
+from kernfold.formula.tensors import REDUCTIONS, VIEWS
 
-# Unrolled code is slow to compile and needs stack in proportion to its size.
-MOST_COMPONENTS: Final = 100_000
+# A value with more components than this is wide.
+WIDEST_UNROLLED: Final = 64
+# Code is slow to compile and needs stack in proportion to its size.
+MOST_OPERATIONS: Final = 100_000
 # Longer sums are added as a tree of such chains, which bounds their rounding error.
 _LONGEST_CHAIN: Final = 8
+# So few of these are computed again sooner than stored.
+_CHEAP_OPS: Final = frozenset({"add", "sub", "mul", "neg", "cast", "detach"})
+_MOST_RECOMPUTED: Final = 3
+_JOINS: Final = frozenset({"concat", "pad"})
 
 # The attribute of an addition within a sum over an axis, whose rounding dense code leaves open too.
 ANY_ORDER: Final = "any order"
 
 
 class Element(NamedTuple):
-    """The attribute of an `element` node: one of the `width` components of a point of an array operand."""
+    """The attribute of an `element` node: one of the `width` components of a point of an array operand.
+
+    `element_at` has an argument, which it adds to `component`.
+    """
 
     slot: int
     axes: Axes
@@ -28,81 +45,221 @@ class Element(NamedTuple):
     width: int
 
 
-def _positions(shape: Shape, size: int) -> np.ndarray:
-    return np.arange(size).reshape(shape)
+# A node at an index, or its whole table.
+_Key = tuple[Node, Index | None]
 
 
-def _spread(components: list[Node], of: Node, shape: Shape) -> list[Node]:
-    if of.shape == shape:
-        return components
-    return [components[at] for at in np.broadcast_to(_positions(of.shape, of.size), shape).flat]
+class _Recipe(NamedTuple):
+    needs: Sequence[_Key]
+    build: Callable[..., Node]
 
 
-def _add_up(terms: list[Node], dtype: str) -> Node:
+def is_wide(node: Node) -> bool:
+    return node.size > WIDEST_UNROLLED
+
+
+def result_nest(node: Node) -> Nest:
+    """The loops over the components of a root. A narrow one has none."""
+    return loops.nest_over(node.shape, 0)[0] if is_wide(node) else Nest()
+
+
+def _every_index(shape: Shape) -> list[Index]:
+    return list(itertools.product(*map(range, shape)))
+
+
+def _given(value: Node) -> _Recipe:
+    return _Recipe((), lambda: value)
+
+
+def _add_up(dtype: str, *terms: Node) -> Node:
     if not terms:
         return graph.const(0, dtype)
     if len(terms) <= _LONGEST_CHAIN:
         return reduce(lambda total, term: graph.apply("add", total, term, attr=ANY_ORDER), terms)
     half = len(terms) // 2
-    return _add_up(terms[:half], dtype) + _add_up(terms[half:], dtype)
+    return _add_up(dtype, *terms[:half]) + _add_up(dtype, *terms[half:])
 
 
-def _better(op: str, best: Node, other: Node) -> Node:
-    stays = graph.apply("le", *((best, other) if op == "amin" else (other, best)))
-    return graph.apply("where", graph.apply("or", stays, graph.apply("ne", best, best)), best, other)
+def _best(op: str, best: Node, *others: Node) -> Node:
+    for other in others:
+        stays = graph.apply("le", *((best, other) if op == "amin" else (other, best)))
+        best = graph.apply("where", graph.apply("or", stays, graph.apply("ne", best, best)), best, other)
+    return best
 
 
-def _components(node: Node, known: dict[Node, list[Node]]) -> list[Node]:
-    if node.op == "array":
-        slot, axes, _ = node.attr
-        elements = (Element(slot, axes, component, node.size) for component in range(node.size))
-        return [graph.make("element", (), element, (), node.dtype, node.depends) for element in elements]
-    if node.op == "iota":
-        return [graph.const(at, node.dtype) for at in range(node.size)]
-    if not node.args:
-        return [node]
-    first = node.args[0]
-    if node.op == "permute":
-        return [known[first][at] for at in _positions(first.shape, first.size).transpose(node.attr).flat]
-    if node.op in ("slice", "pad"):
-        whole, part = (first, node) if node.op == "slice" else (node, first)
-        grid = np.ix_(*(start + step * np.arange(n) for (start, step), n in zip(node.attr, part.shape, strict=True)))
-        taken = np.ravel(_positions(whole.shape, whole.size)[grid])
-        if node.op == "slice":
-            return [known[first][at] for at in taken]
-        placed = dict(zip(taken, known[first], strict=True))
-        return [placed.get(at, graph.const(0, node.dtype)) for at in range(node.size)]
-    if node.op == "concat":
-        parts = [np.array(known[arg], object).reshape(arg.shape) for arg in node.args]
-        return list(np.concatenate(parts, node.attr).flat)
-    if node.op == "reshape":
-        return known[first]
-    if node.op in ("sum", "amin", "amax"):
-        if not node.size:
-            return []
-        summed_last = np.moveaxis(_positions(first.shape, first.size), node.attr, range(-len(node.attr), 0))
-        groups = summed_last.reshape(node.size, first.size // node.size)
-        if node.op != "sum":
-            return [reduce(partial(_better, node.op), [known[first][at] for at in group]) for group in groups]
-        return [_add_up([known[first][at] for at in group], node.dtype) for group in groups]
-    columns = [_spread(known[arg], arg, node.shape) for arg in node.args]
-    if node.op == "broadcast":
-        return columns[0]
-    return [graph.make(node.op, args, node.attr, (), node.dtype) for args in zip(*columns, strict=True)]
+def _rounded(value: Node) -> Node:
+    """Keeps `value` from being fused with its user, so that it has the same bits whether it is stored or not."""
+    return value if value.op == "rounded" or not value.args else graph.make("rounded", (value,), None, (), value.dtype)
+
+
+def _element(leaf: Node, offset: Offset) -> Node:
+    slot, axes, _ = leaf.attr
+    if isinstance(offset, int):
+        return graph.make("element", (), Element(slot, axes, offset, leaf.size), (), leaf.dtype, leaf.depends)
+    element = Element(slot, axes, offset.start, leaf.size)
+    return graph.make("element_at", (loops.varying_part(offset),), element, (), leaf.dtype, leaf.depends)
+
+
+def _read(offset: Offset, table: Node) -> Node:
+    return graph.make("read", (table, loops.as_node(offset)), None, (), table.dtype)
+
+
+def _factors(term: Node) -> Sequence[Node]:
+    if term.op == "mul":
+        return term.args
+    return term.args * 2 if term.op == "fixed_power" and term.attr == 2 else (term,)
+
+
+def _is_looped_reduction(node: Node) -> bool:
+    return node.op in REDUCTIONS and is_wide(node.args[0])
+
+
+def _cheap_nodes(order: Iterable[Node]) -> set[Node]:
+    costs: dict[Node, int] = {}
+    for node in order:
+        if node.op in VIEWS or (is_wide(node) and node.args):
+            own = 0 if node.op in VIEWS else 1 if node.op in _CHEAP_OPS else _MOST_RECOMPUTED + 1
+            costs[node] = min(own + sum(costs.get(arg, 0) for arg in set(node.args)), _MOST_RECOMPUTED + 1)
+    return {node for node, cost in costs.items() if cost <= _MOST_RECOMPUTED}
+
+
+class _Scalariser:
+    def __init__(self, roots: Sequence[Node]) -> None:
+        self._asked: defaultdict[Node, dict[Index, None]] = defaultdict(dict)
+        # Asked by a loop for the same component at several turns, or for the same components at every column.
+        self._asked_again: set[Node] = set()
+        self._recipes: list[tuple[_Key, _Recipe]] = []
+        self._nest_numbers = itertools.count(1)
+        self._operations = 0
+        order = graph.walk(roots)
+        self._cheap = _cheap_nodes(order)
+        keys = [self._ask_root(root) for root in roots]
+        for node in reversed(order):
+            if node in self._asked:
+                self._answer(node, list(self._asked.pop(node)))
+        values: dict[_Key, Node] = {}
+        for key, (needs, build) in reversed(self._recipes):
+            values[key] = build(*[values[need] for need in needs])
+        self.components = [[values[key] for key in each] for each in keys]
+
+    def _ask_root(self, root: Node) -> list[_Key]:
+        indices = [loops.nest_over(root.shape, 0)[1]] if is_wide(root) else _every_index(root.shape)
+        return [self._ask(root, index, again=not root.depends & COL) for index in indices]
+
+    def _ask(self, node: Node, index: Index, again: bool) -> _Key:
+        self._asked[node][index] = None
+        if again and loops.bits_of(index):
+            self._asked_again.add(node)
+        return node, index
+
+    def _ask_for(self, user: Node, at: Index, arg: Node, index: Index) -> _Key:
+        """`at` holds the counters of the loops that `user` is computed in."""
+        bits = loops.bits_of(index)
+        again = bool(bits) and (
+            bits != loops.bits_of(at)
+            or bool(user.depends & ~arg.depends & COL)
+            or (user.op in VIEWS and user in self._asked_again)
+        )
+        return self._ask(arg, index, again)
+
+    def _needs_table(self, node: Node, indices: Sequence[Index], moving: int) -> bool:
+        """`moving` of the indices vary in a loop."""
+        again = node in self._asked_again
+        if node.op in VIEWS or not node.args:
+            # A point for each lane is slow to gather.
+            return again and node.op == "array" and bool(node.depends & ROW)
+        if _is_looped_reduction(node):
+            return again or len(indices) > 1
+        if not is_wide(node):
+            return bool(moving)
+        if not moving:
+            return len(indices) > WIDEST_UNROLLED
+        return again or node.op in _JOINS or (len(indices) > 1 and node not in self._cheap)
+
+    def _answer(self, node: Node, indices: list[Index]) -> None:
+        moving = [index for index in indices if loops.bits_of(index)]
+        if self._needs_table(node, indices, len(moving)):
+            is_unrolled = not (is_wide(node) or _is_looped_reduction(node))
+            for index in moving if is_unrolled else indices:
+                self._add((node, index), _Recipe([(node, None)], partial(_read, loops.flat(index, node.shape))))
+            if node.op in _JOINS and not is_unrolled:
+                self._add((node, None), self._joined_table(node))
+                return
+            nest, every = (Nest(), ()) if is_unrolled else loops.nest_over(node.shape, next(self._nest_numbers))
+            indices = _every_index(node.shape) if is_unrolled else [every]
+            fills = [Fill.at(nest, loops.flat(index, node.shape)) for index in indices]
+            self._add((node, None), self._table(node, fills, [(node, index) for index in indices]))
+        for index in indices:
+            self._add((node, index), self._recipe(node, index))
+
+    def _add(self, key: _Key, recipe: _Recipe) -> None:
+        self._recipes.append((key, recipe))
+        self._operations += key[0].op not in VIEWS
+        if self._operations > MOST_OPERATIONS:
+            raise ValueError(
+                f"The formula is over {MOST_OPERATIONS:,} operations long, counting each component of a value with up "
+                f"to {WIDEST_UNROLLED} of them. Reduce it in parts, or work out what depends on one point beforehand."
+            )
+
+    def _table(self, node: Node, fills: Sequence[Fill], needs: Sequence[_Key]) -> _Recipe:
+        contents = Contents(node.size, tuple(fills))
+        return _Recipe(needs, lambda *values: graph.make("table", values, contents, (), node.dtype))
+
+    def _joined_table(self, node: Node) -> _Recipe:
+        parts = list(zip(node.args, indexing.placements(node), strict=True))
+        fills, needs = [], []
+        for part, strides in parts:
+            nest, every = loops.nest_over(part.shape, next(self._nest_numbers)) if is_wide(part) else (Nest(), None)
+            for index in _every_index(part.shape) if every is None else [every]:
+                fills.append(Fill.at(nest, loops.flat(indexing.strided_index(index, strides), node.shape)))
+                needs.append(self._ask_for(node, index, part, index))
+        if node.op == "concat":
+            return self._table(node, fills, needs)
+        everywhere, (position,) = loops.nest_over((node.size,), next(self._nest_numbers))
+        table = self._table(node, [Fill.at(everywhere, position), *fills], needs)
+        return _Recipe(needs, partial(table.build, graph.const(0, node.dtype)))
+
+    def _reduction(self, node: Node, index: Index) -> _Recipe:
+        (term,) = node.args
+        reduced = tuple(length if axis in node.attr else 1 for axis, length in enumerate(term.shape))
+
+        def merged(inner: Index) -> Index:
+            return tuple(inner[axis] if axis in node.attr else at for axis, at in enumerate(index))
+
+        if not is_wide(term):
+            needs = [self._ask(term, merged(inner), False) for inner in _every_index(reduced)]
+            return _Recipe(needs, partial(_add_up, node.dtype) if node.op == "sum" else partial(_best, node.op))
+        nest, inner = loops.nest_over(reduced, next(self._nest_numbers), loops.bits_of(index))
+        at = merged(inner)
+        args = _factors(term) if node.op == "sum" else [term]
+        needs = [self._ask_for(term, at, arg, indexing.unbroadcast(at, arg.shape)) for arg in args]
+        if node.op == "sum" and len(needs) == 1:
+            one = graph.const(1, node.dtype)
+            return _Recipe(needs, lambda value: graph.make("loop_sum", (value, one), nest, (), node.dtype))
+        return _Recipe(needs, lambda *values: graph.make(f"loop_{node.op}", values, nest, (), node.dtype))
+
+    def _recipe(self, node: Node, index: Index) -> _Recipe:
+        if node.op == "array":
+            return _given(_element(node, loops.flat(index, node.shape)))
+        if not node.args:
+            return _given(loops.as_node(index[0]) if node.op == "iota" else node)
+        if node.op in VIEWS:
+            return _Recipe([self._ask_for(node, index, node.args[0], indexing.viewed(node, index))], lambda x: x)
+        if node.op in REDUCTIONS:
+            return self._reduction(node, index) if node.args[0].size else _given(graph.const(0, node.dtype))
+        if node.op in _JOINS:
+            for part, strides in zip(node.args, indexing.placements(node), strict=True):
+                if (inner := indexing.within(index, strides, part.shape)) is not None:
+                    return _Recipe([self._ask(part, inner, False)], _rounded if is_wide(node) else lambda x: x)
+            return _given(graph.const(0, node.dtype))
+        needs = [self._ask_for(node, index, arg, indexing.unbroadcast(index, arg.shape)) for arg in node.args]
+        if not is_wide(node):
+            return _Recipe(needs, lambda *args: graph.make(node.op, args, node.attr, (), node.dtype))
+        return _Recipe(
+            needs, lambda *args: _rounded(graph.make(node.op, [*map(_rounded, args)], node.attr, (), node.dtype))
+        )
 
 
 def scalarise(roots: Sequence[Node]) -> list[list[Node]]:
-    """The components of each root, in C order."""
-    roots = matrices.expanded(roots)
-    known: dict[Node, list[Node]] = {}
-    nodes = graph.walk(roots)
-    if (size := sum(node.size for node in nodes)) > MOST_COMPONENTS:
-        widest = max(nodes, key=lambda node: node.size).shape
-        raise ValueError(
-            f"The formula has {size:,} operations a pair, with values of shape up to {widest}; the limit is "
-            f"{MOST_COMPONENTS:,}. Check that the point axis is the one that kf.rows and kf.cols were given, "
-            "or reduce wide values a slice at a time."
-        )
-    for node in nodes:
-        known[node] = _components(node, known)
-    return [known[root] for root in roots]
+    """The components of each root in C order or, for a wide one, its one component in the loops of `result_nest`."""
+    return _Scalariser(matrices.expanded(roots)).components

@@ -12,10 +12,11 @@ from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache
-from kernfold.runtime.launch import Launch
+from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
+from kernfold.schedule.arguments import with_scratch
 from kernfold.schedule.nest import Program, build_program
-from kernfold.schedule.plan import Multiprocessors, Schedule
+from kernfold.schedule.plan import Multiprocessors, Schedule, gpu_workers
 
 _MOST_BLOCKS: Final = 2**31 - 1
 
@@ -37,7 +38,7 @@ def _module(cubin: bytes, names: tuple[str, ...], device: driver.Device) -> list
 
 
 @lru_cache(maxsize=512)
-def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> tuple[list[Any], int]:
+def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
     if nvrtc.release()[0] > driver.release()[0]:
         raise CudaUnavailableError(
             f"The NVIDIA driver serves CUDA {driver.release()[0]} and cannot run code from {nvrtc.version()}. "
@@ -45,7 +46,8 @@ def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> tupl
         )
     program, source = generate(problem, schedule)
     cubin = cubin_for(source, device.architecture)
-    return _module(cubin, tuple(kernel.name for kernel in program.kernels), device), program.record_bytes
+    kernels = _module(cubin, tuple(kernel.name for kernel in program.kernels), device)
+    return Loaded(kernels, program.scratch_bytes, program.record_bytes)
 
 
 class _Buffer(NamedTuple):
@@ -98,19 +100,24 @@ class CudaLaunch(Launch):
     def source(self) -> str:
         return generate(self.problem, self.plan.schedule)[1]
 
-    def _load(self) -> tuple[list[Any], int]:
+    def _load(self) -> Loaded:
         return _loaded(self.problem, self.plan.schedule, self._device)
 
     def _execute(self, arguments: bytes, memory: Memory, arrays: object) -> None:
         """Temporary arrays may be dropped at once: the framework reuses memory only in stream order."""
-        device, stream = self._device, memory.stream()
+        device, stream, lanes = self._device, memory.stream(), self.plan.schedule.lanes
         with device:
-            if self._layout.count > printer.MOST_WORDS_BY_VALUE:
-                block = memory.empty((self._layout.count,), "int64")
-                device.upload(memory.address(block), arguments, len(arguments), stream)
-                arguments = struct.pack("=Q", memory.address(block))
-            for kernel, blocks in zip(self._kernels, self._task_counts, strict=False):
-                device.launch(kernel, blocks, self.plan.schedule.lanes, stream, arguments)
+            for kernel, tasks, scratch_bytes in self._kernels:
+                blocks, words = tasks, arguments
+                if scratch_bytes:
+                    blocks = min(tasks, gpu_workers(device.multiprocessors, lanes, scratch_bytes))
+                    scratch = memory.empty((blocks * scratch_bytes // 8,), "int64")
+                    words = with_scratch(words, memory.address(scratch), tasks)
+                if self._layout.count > printer.MOST_WORDS_BY_VALUE:
+                    block = memory.empty((self._layout.count,), "int64")
+                    device.upload(memory.address(block), words, len(words), stream)
+                    words = struct.pack("=Q", memory.address(block))
+                device.launch(kernel, blocks, lanes, stream, words)
 
     def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
         if memory.gpu is not None:

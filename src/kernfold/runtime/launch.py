@@ -1,13 +1,21 @@
 """A problem at one extent on one device: all that can be worked out before the arrays arrive."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.memory import Memory
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.nest import workspace_bytes
 from kernfold.schedule.plan import Machine, choose_plan
+
+
+class Loaded(NamedTuple):
+    """Kernels that are ready to run, with the bytes of scratch memory that each needs for a worker."""
+
+    kernels: Sequence[Any]
+    scratch_bytes: Sequence[int]
+    record_bytes: int
 
 
 class Launch:
@@ -22,7 +30,7 @@ class Launch:
         self._pack = self._layout.packer().pack
         # Of the folding kernel, and of the merging one if there is one.
         self._task_counts = (plan.tasks, plan.batches * plan.row_blocks * plan.schedule.rows_per_lane)
-        self._kernels: list[Any] = []
+        self._kernels: list[tuple[Any, int, int]] = []  # each with its tasks and its scratch bytes
         self._workspace_bytes = 0
 
     def describe_device(self) -> str:
@@ -31,8 +39,8 @@ class Launch:
     def source(self) -> str:
         raise NotImplementedError
 
-    def _load(self) -> tuple[list[Any], int]:
-        """The kernels, compiled if need be, and the bytes of one task's record."""
+    def _load(self) -> Loaded:
+        """Compiles if need be."""
         raise NotImplementedError
 
     def _execute(self, arguments: bytes, memory: Memory, arrays: object) -> None:
@@ -43,9 +51,9 @@ class Launch:
         if not self._task_counts[0]:
             return results
         if not self._kernels:
-            kernels, record_bytes = self._load()
+            kernels, scratch_bytes, record_bytes = self._load()
             self._workspace_bytes = workspace_bytes(record_bytes, self.plan)
-            self._kernels = kernels
+            self._kernels = list(zip(kernels, self._task_counts, scratch_bytes, strict=False))
         words = list(operands)
         arrays = list(results)
         for slot in self.problem.array_slots:

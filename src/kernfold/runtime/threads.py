@@ -8,11 +8,15 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Final
 
+import numpy as np
+
 from kernfold.runtime.cores import get_num_threads
+from kernfold.schedule.arguments import with_scratch
 
 # In vector instructions: the work that pays for waking a thread, and the work between two looks at Ctrl-C.
 _WORK_PER_THREAD: Final = 500_000
 _WORK_PER_TURN: Final = 100_000_000
+_CACHE_LINE: Final = 64
 
 Entry = Callable[[bytes, int, int, int], None]
 
@@ -37,7 +41,16 @@ def _help(entry: Entry, arguments: bytes, counter: ctypes.c_int64, tasks: int, m
     entry(arguments, ctypes.addressof(counter), tasks, tasks)
 
 
-def run_tasks(entry: Entry, arguments: bytes, tasks: int, task_cost: int, memory: object) -> None:
+def _own_arguments(arguments: bytes, tasks: int, scratch_bytes: int) -> tuple[bytes, object]:
+    """One thread's arguments, and the scratch memory that they point to."""
+    if not scratch_bytes:
+        return arguments, None
+    scratch = np.empty(scratch_bytes + _CACHE_LINE, np.uint8)
+    return with_scratch(arguments, (scratch.ctypes.data + _CACHE_LINE - 1) & -_CACHE_LINE, tasks), scratch
+
+
+def run_tasks(entry: Entry, arguments: bytes, tasks: int, task_cost: int, memory: object, scratch_bytes: int) -> None:
+    arguments, _scratch = _own_arguments(arguments, tasks, scratch_bytes)
     counter = ctypes.c_int64(0)
     helpers: list[Future[None]] = []
     try:
@@ -46,7 +59,8 @@ def run_tasks(entry: Entry, arguments: bytes, tasks: int, task_cost: int, memory
             # No thread can start once the interpreter is exiting, or at the system's limit: those that did suffice.
             with suppress(RuntimeError):
                 for _ in range(threads - 1):
-                    helpers.append(pool.submit(_help, entry, arguments, counter, tasks, memory))
+                    own, scratch = _own_arguments(arguments, tasks, scratch_bytes)
+                    helpers.append(pool.submit(_help, entry, own, counter, tasks, (memory, scratch)))
         while counter.value < tasks:
             entry(arguments, ctypes.addressof(counter), tasks, _WORK_PER_TURN // task_cost)
     finally:

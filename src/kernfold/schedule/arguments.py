@@ -1,12 +1,14 @@
-"""The 64-bit words that a kernel receives: sizes, then batch axes, operands, results and the workspace."""
+"""The 64-bit words that a kernel receives: sizes, then batch axes, operands, results, workspace and scratch."""
 
 import struct
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import FLOATS
 from kernfold.problem.batches import merged_batch_axes
 from kernfold.problem.problem import Extent, Problem
 from kernfold.schedule.plan import Plan
+
+_SCRATCH_WORDS: Final = struct.Struct("=Qq")
 
 
 class Sizes(NamedTuple):
@@ -25,7 +27,7 @@ class ArgumentLayout:
         self.first_operand = self.batch_length(batch_rank)
         self.first_result = self.first_operand + len(problem.operands)
         self.workspace = self.first_result + len(problem.results)
-        self.count = self.workspace + 1
+        self.count = self.workspace + 1 + _SCRATCH_WORDS.size // 8
 
     def size(self, name: str) -> int:
         return Sizes._fields.index(name)
@@ -46,4 +48,8 @@ class ArgumentLayout:
         operands = "".join(
             "Q" if leaf.op == "array" else "d" if leaf.dtype in FLOATS else "q" for leaf in self._problem.operands
         )
-        return struct.Struct(f"={8 * self.first_operand}s{operands}{self.count - self.first_result}Q")
+        return struct.Struct(f"={8 * self.first_operand}s{operands}{len(self._problem.results) + 1}Q{_SCRATCH_WORDS.size}x")
+
+
+def with_scratch(arguments: bytes, address: int, tasks: int) -> bytes:
+    return arguments[: -_SCRATCH_WORDS.size] + _SCRATCH_WORDS.pack(address, tasks)

@@ -1,17 +1,18 @@
 """A problem's formulas as scalar machine arithmetic, sorted by how often each value must be computed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Final
 
 from kernfold.formula import node as graph
 from kernfold.formula.arithmetic import Arithmetic
 from kernfold.formula.dtypes import FLOAT32, FLOAT64, FLOATS, ITEMSIZE
-from kernfold.formula.node import COL, PAIR, Node
+from kernfold.formula.loops import executions, nest_executions
+from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node
 from kernfold.formula.ops import OPS
-from kernfold.formula.scalars import scalarise
+from kernfold.formula.scalars import is_wide, result_nest, scalarise
 from kernfold.problem.problem import Problem
-from kernfold.problem.reductions import Reduction, Sum
+from kernfold.problem.reductions import Reduction, Sum, WeightedLogSumExp
 
 # For each reduction, for each of its inputs, the components.
 Inputs = list[list[list[Node]]]
@@ -24,6 +25,9 @@ _MACHINE_COSTS: Final = {
     "rough_sqrt": 4,
     "rough_rsqrt": 4,
     "element": 4,
+    "rounded": 0,
+    "counter": 0,
+    "step": 0,
 }
 
 
@@ -31,15 +35,26 @@ def _flat(inputs: Inputs) -> list[Node]:
     return [node for reduction in inputs for components in reduction for node in components]
 
 
+def _two_factors(term: Node) -> Sequence[Node]:
+    product = term.args[0] if term.op == "rounded" else term
+    is_new_at_each_pair = product.op == "mul" and product.depends & PAIR == PAIR
+    return product.args if is_new_at_each_pair else (term, graph.const(1, term.dtype))
+
+
 def _as_inputs(reduction: Reduction, formulas: list[list[Node]]) -> list[list[Node]]:
     """A sum takes each term as two factors, to add their product in one instruction."""
     if not isinstance(reduction, Sum):
         return formulas
-    pairs = [
-        term.args if term.op == "mul" and term.depends == PAIR else (term, graph.const(1, term.dtype))
-        for term in formulas[0]
-    ]
+    pairs = [_two_factors(term) for term in formulas[0]]
     return [[left for left, _ in pairs], [right for _, right in pairs]]
+
+
+def _computed(reduction: Reduction) -> Sequence[Node]:
+    return reduction.formulas[:2] if isinstance(reduction, WeightedLogSumExp) else reduction.formulas
+
+
+def _cost(node: Node) -> int:
+    return _MACHINE_COSTS.get(node.op, OPS[node.op].cost if node.op in OPS else 1)
 
 
 def words(nodes: Iterable[Node]) -> int:
@@ -50,8 +65,10 @@ def words(nodes: Iterable[Node]) -> int:
 class Body:
     def __init__(self, problem: Problem) -> None:
         self.reductions = reductions = problem.reductions
-        components = iter(scalarise([formula for reduction in reductions for formula in reduction.formulas]))
-        scalars = [[next(components) for _ in reduction.formulas] for reduction in reductions]
+        components = iter(scalarise([formula for reduction in reductions for formula in _computed(reduction)]))
+        scalars = [[next(components) for _ in _computed(reduction)] for reduction in reductions]
+        # For each reduction, the loops over its components. Its wide formulas have one shape.
+        self.nests = [max(map(result_nest, reduction.formulas)) for reduction in reductions]
         arithmetic = Arithmetic(_flat(scalars))
 
         def lowered(reduction: Reduction, formulas: list[list[Node]], exact: bool) -> list[list[Node]]:
@@ -68,30 +85,39 @@ class Body:
             for reduction, formulas in both
         ]
 
+        self.under_row_factors = [node for node in graph.walk(filter(None, self.row_factors)) if node.depends <= PAIR]
+
         roots = _flat(self.fast) + _flat(self.exact)
         nodes = graph.walk([*roots, *self.folded_factors, *filter(None, self.row_factors)])
-        self.per_row = [node for node in nodes if not node.depends & COL]
+        self.has_loops = any(node.op in LOOPS for node in nodes) or any(nest.counters for nest in self.nests)
+        self.per_row = [node for node in nodes if node.depends in (0, ROW)]
         self.per_column = [node for node in nodes if node.depends == COL]
         self.fast_per_pair, self.exact_per_pair = (
             [node for node in graph.walk(_flat(inputs)) if node.depends == PAIR] for inputs in (self.fast, self.exact)
         )
-        read = dict.fromkeys([arg for node in self.fast_per_pair + self.exact_per_pair for arg in node.args] + roots)
+        read = dict.fromkeys([arg for node in nodes if node.depends >= PAIR for arg in node.args] + roots)
         self.column_values = [node for node in read if node.depends == COL]
-        self.row_words = words(node for node in read if node.depends == graph.ROW)
-        self.result_words = words(node for inputs in self.fast for node in inputs[0]) + words(
-            node
-            for reduction, inputs in zip(reductions, self.fast, strict=True)
-            if not isinstance(reduction, Sum)
-            for values in inputs[1:]
-            for node in values
-        )
-        dtypes = {node.dtype for node in self.fast_per_pair + roots} & FLOATS
+        self.row_words = words(node for node in read if node.depends == ROW)
+        self._measure(nodes)
+
+    def _measure(self, nodes: Sequence[Node]) -> None:
+        """Estimates for the planner."""
+        formulas = [formula for r in self.reductions for formula in _computed(r)[: 1 if isinstance(r, Sum) else None]]
+        self.result_words = sum(words([formula]) * formula.size for formula in formulas)
+        self.register_words = sum(words([formula]) * formula.size for formula in formulas if not is_wide(formula))
+        runs = list(executions(self.fast_per_pair))
+        for nest, inputs in zip(self.nests, self.fast, strict=True):
+            runs += nest_executions(nest, _flat([inputs]))
+        dtypes = {node.dtype for node in [*(node for node, _ in runs), *_flat(self.fast)]} & FLOATS
         self.float_dtype = FLOAT64 if FLOAT64 in dtypes else FLOAT32
-        self.exponentials = sum(node.op == "exp2" for node in self.fast_per_pair)
-        # Instructions for one pair, exponentials and the reduction aside.
-        self.operations = sum(
-            _MACHINE_COSTS.get(node.op, OPS[node.op].cost if node.op in OPS else 1) for node in self.fast_per_pair
-        )
+        self.exponentials = sum(times for node, times in runs if node.op == "exp2")
+        # Instructions for one pair, exponentials and the reduction aside: those that run, and those in the code.
+        self.operations = sum(_cost(node) * times for node, times in runs)
+        self.code_size = sum(_cost(node) for node, _ in runs)
+        self.column_operations = sum(_cost(node) * times for node, times in executions(self.per_column))
+        tables = [(node.depends & COL, words([node]) * node.attr.size) for node in nodes if node.op == "table"]
+        self.row_table_words = sum(size for per_column, size in tables if not per_column)
+        self.column_table_words = sum(size for per_column, size in tables if per_column)
 
 
 body_of = lru_cache(maxsize=256)(Body)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Protocol
 
 from kernfold.formula.dtypes import BOOL, INT32, INT64, as_python
 from kernfold.formula.node import COMPARISONS
@@ -59,12 +59,17 @@ Statement = Do | Loop | When
 
 
 class Kernel(NamedTuple):
-    """The code of one task. It reads `argument_count` 64-bit words."""
+    """The code of one task. It reads `argument_count` 64-bit words.
+
+    If it has `scratch_bytes`, the last two words are the address of that much memory for each worker, and the number
+    of tasks. A worker is a CPU thread, which is given its own address, or a GPU block, which then takes many tasks.
+    """
 
     name: str
     lanes: int
     argument_count: int
     wants_registers: bool  # rather than many resident threads
+    scratch_bytes: int
     body: list[Statement]
 
 
@@ -86,6 +91,9 @@ class Value:
 
     def __add__(self, other: Value | float) -> Value:
         return self.builder.op("add", self, other)
+
+    def __radd__(self, other: float) -> Value:
+        return self + other if other else self
 
     def __sub__(self, other: Value | float) -> Value:
         return self.builder.op("sub", self, other)
@@ -182,8 +190,18 @@ class Value:
         self.builder.perform("store_lanes", self, value, attr=offset)
 
 
+class Variable(Protocol):
+    def get(self) -> Value: ...
+
+    def set(self, value: Value) -> None: ...
+
+
+# Makes a varying variable from its first value.
+NewCell = Callable[[Value], Variable]
+
+
 class Cell:
-    """A varying variable."""
+    """A varying variable in a register."""
 
     def __init__(self, initial: Value) -> None:
         self._cell = initial.builder.define("cell", (), initial.dtype, varying=True)
@@ -242,6 +260,10 @@ class Builder:
 
     def task(self) -> Value:
         return self.define("task", (), INT64)
+
+    def scratch(self, dtype: str) -> Value:
+        """A pointer to the worker's own memory."""
+        return self.define("scratch", (), f"*{dtype}")
 
     def lane(self) -> Value:
         return self.define("lane", (), INT32, attr=0, varying=True)

@@ -7,8 +7,9 @@ from kernfold.formula.dtypes import INT32, INT64, LARGEST, SMALLEST_NORMAL
 from kernfold.formula.node import Node
 from kernfold.problem.problem import Problem
 from kernfold.schedule.accumulators import ACCUMULATORS
-from kernfold.schedule.accumulators.base import Accumulator, Column
+from kernfold.schedule.accumulators.base import Accumulator, Chunk
 from kernfold.schedule.body import Inputs, body_of
+from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.interleave import interleave
 from kernfold.schedule.ir import Builder, Kernel, Library, Value
 from kernfold.schedule.plan import BLOCK, Plan, Schedule
@@ -21,6 +22,10 @@ class Program(NamedTuple):
 
     kernels: list[Kernel]
     record_bytes: int
+
+    @property
+    def scratch_bytes(self) -> tuple[int, ...]:
+        return tuple(kernel.scratch_bytes for kernel in self.kernels)
 
 
 def workspace_bytes(record_bytes: int, plan: Plan) -> int:
@@ -37,7 +42,8 @@ class _Nest:
         self._body = body = body_of(problem)
         self.task = task = Task(Builder(library), problem, schedule, merging)
         self._row_values: dict[Node, Value] = {}
-        task.evaluate(body.per_row, self._row_values)
+        self._evaluator = Evaluator(task)
+        self._evaluator.evaluate(body.under_row_factors if merging else body.per_row, [Scope(self._row_values)])
         self.accumulators: list[Accumulator] = []
         first_result = 0
         for reduction, factor in zip(problem.reductions, body.row_factors, strict=True):
@@ -47,17 +53,16 @@ class _Nest:
 
     def _absorb(self, first: Value, position: Value, count: int, nodes: list[Node], inputs: Inputs) -> None:
         """Evaluate `count` columns from `position` of the tile that starts at column `first`."""
-        chunk = []
+        scopes = []
         base = first + position.cast(INT64)
         for ahead in range(count):
-            column = base + ahead if ahead else base
-            known = self._columns.read(position, ahead, column)
-            self.task.evaluate(nodes, known, column)
-            chunk.append((column, known))
-        for accumulator, wanted in zip(self.accumulators, inputs, strict=True):
-            accumulator.absorb(
-                [Column(column, [[known[node] for node in nodes] for nodes in wanted]) for column, known in chunk]
-            )
+            scopes.append(self._columns.read(position, ahead, base + ahead if ahead else base))
+            if not self._body.has_loops:
+                self._evaluator.evaluate(nodes, scopes[-1:])
+        if self._body.has_loops:
+            self._evaluator.evaluate(nodes, scopes)
+        for accumulator, nest, wanted in zip(self.accumulators, self._body.nests, inputs, strict=True):
+            accumulator.absorb(Chunk(self._evaluator, scopes, nest, wanted))
 
     def _settle(self) -> None:
         for accumulator in self.accumulators:
@@ -65,7 +70,8 @@ class _Nest:
 
     def visit_columns(self) -> None:
         task, body, b = self.task, self._body, self.task.builder
-        self._columns = (StagedColumns if task.schedule.tile else DirectColumns)(task, body, self._row_values)
+        kind = StagedColumns if task.schedule.tile else DirectColumns
+        self._columns = kind(task, body, self._evaluator, self._row_values)
         checks = [_is_normal(self._row_values[factor]) for factor in body.folded_factors]
         may_be_fast = reduce(Value.__and__, checks) if checks else None
         chunk = task.schedule.chunk
@@ -93,7 +99,7 @@ class _Nest:
     def kernel(self, name: str, wants_registers: bool) -> Kernel:
         schedule = self.task.schedule
         code = interleave(self.task.builder.body, self.task.rows_per_lane, schedule.lanes)
-        return Kernel(name, schedule.lanes, self.task.layout.count, wants_registers, code)
+        return Kernel(name, schedule.lanes, self.task.layout.count, wants_registers, self.task.scratch_bytes, code)
 
 
 def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:

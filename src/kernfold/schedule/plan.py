@@ -16,6 +16,8 @@ from kernfold.schedule.body import Body, body_of, words
 BLOCK: Final = 32
 
 _MAX_PARTIAL_BYTES: Final = 64 << 20
+# Instructions in one step of a formula with loops.
+_LOOPED_CODE_SIZE: Final = 800
 
 _CPU_TASKS: Final = 256
 # In vector instructions: about 20 microseconds and 30 milliseconds.
@@ -34,6 +36,10 @@ _GPU_SECOND_LAUNCH: Final = 12_000
 _GPU_MERGE_STEP: Final = 100
 _GPU_SHARED_BYTES: Final = 48 << 10
 _GPU_SHARED_BYTES_PER_LANE: Final = 128
+_GPU_RESIDENT_LANES: Final = 2048
+_GPU_SCRATCH_BYTES: Final = 512 << 20
+# A task with more scratch memory than this leaves too few workers.
+_GPU_TASK_SCRATCH_BYTES: Final = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,12 @@ class _Work:
         self.list_length = max((r.k for r in reductions if isinstance(r, KMin)), default=0)
         self.insertion = (5 * self.list_length + 20) * body.result_words if self.list_length else 0
         self.state_words = body.result_words * 2 * max(self.list_length, 1)
+        # The same, of what is unrolled. A loop costs registers and code only once.
+        self.code_size, self.state_registers = self.per_pair, self.state_words
+        if body.has_loops:
+            self.per_pair += body.column_operations
+            self.code_size = body.code_size + body.register_words + exp_cost * bool(body.exponentials + scores) + 1
+            self.state_registers = body.register_words * 2 * max(self.list_length, 1)
 
     def warm_up(self, lanes: int, span: int) -> int:
         """A kmin list starts empty, so its first columns mostly enter it on one lane or another."""
@@ -124,11 +136,15 @@ def _cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) 
     lanes = unit.vector_bytes // ITEMSIZE[body.float_dtype]
     # Independent pairs hide latency. They come from several rows if there are enough, else from several columns;
     # a log-sum-exp needs the columns anyway, to check its shift once for all of them.
-    in_flight = _largest_power_of_two(400 // (work.per_pair + work.state_words), 8 if work.scored else 4)
+    in_flight = _largest_power_of_two(400 // (work.code_size + work.state_registers), 8 if work.scored else 4)
     has_rows = _ceil_div(rows, lanes * in_flight) * in_flight < 2 * _ceil_div(rows, lanes)
     copies, chunk = (in_flight, 1) if has_rows and not work.scored else (1, in_flight)
+    if body.has_loops:
+        # Each load in a loop then serves several pairs.
+        copies = min(in_flight, unit.vector_bytes // 16) if has_rows else 1
+        chunk = _largest_power_of_two(_LOOPED_CODE_SIZE // (work.code_size * copies), 8 if copies == 1 else 4)
     if work.list_length:
-        copies = chunk = 1
+        copies, chunk = 1, chunk if body.has_loops and work.list_length <= 16 else 1
     row_blocks = _ceil_div(rows, lanes * copies)
     groups = batches * row_blocks
 
@@ -160,26 +176,42 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
     work = _gpu_work(body)
     only_adds = all(isinstance(reduction, Sum) for reduction in body.reductions)
     column_bytes = 16 * _ceil_div(words(body.column_values), 4)
-    most_rows = min(64 // max(body.row_words + work.state_words, 1), 100 // work.per_pair)
+    can_stage = all(node.op != "table" for node in body.column_values)
+    most_rows = min(64 // max(body.row_words + work.state_registers, 1), 100 // work.code_size)
     longest_chunk = 1 if work.list_length > _GPU_LONGEST_REGISTER_LIST else 16 if only_adds else 8
 
     def schedule(lanes: int, rows_per_lane: int, chunk: int = 0) -> Schedule:
-        fitting = min(1200 // (work.per_pair * rows_per_lane), 256 // max(column_bytes, 1))
+        fitting = min(1200 // (work.code_size * rows_per_lane), 256 // max(column_bytes, 1))
+        if body.has_loops:
+            fitting = min(fitting, 8, 16 // rows_per_lane)
         chunk = chunk or _largest_power_of_two(fitting, longest_chunk)
-        tile = _gpu_tile(column_bytes, lanes, rows_per_lane)
+        tile = _gpu_tile(column_bytes, lanes, rows_per_lane) if can_stage else 0
         return Schedule(lanes, rows_per_lane, chunk, tile, _GPU_LONGEST_REGISTER_LIST, branch_free=only_adds)
 
-    if only_adds and most_rows >= 8 and column_bytes <= 16:
-        yield schedule(*_GPU_LIGHT_SUM)
-    yield schedule(4 * _WARP, _largest_power_of_two(most_rows, 4))
+    def scratch_fits(each: Schedule) -> bool:
+        in_scratch = body.row_table_words + each.chunk * body.column_table_words + work.state_words
+        return 4 * in_scratch * each.rows_per_task <= _GPU_TASK_SCRATCH_BYTES
+
+    if body.has_loops:
+        rows_per_lane = (rows for rows in (4, 2, 1) if rows <= max(most_rows, 1))
+        yield from filter(scratch_fits, (schedule(4 * _WARP, rows) for rows in rows_per_lane))
+    else:
+        if only_adds and most_rows >= 8 and column_bytes <= 16:
+            yield schedule(*_GPU_LIGHT_SUM)
+        yield schedule(4 * _WARP, _largest_power_of_two(most_rows, 4))
     yield schedule(_WARP, 1)
+
+
+def gpu_workers(multiprocessors: int, lanes: int, scratch_bytes: int) -> int:
+    """How many blocks to launch at most, if each needs scratch memory."""
+    return max(min(multiprocessors * _GPU_RESIDENT_LANES // lanes, _GPU_SCRATCH_BYTES // scratch_bytes), 1)
 
 
 @lru_cache(maxsize=256)
 def _gpu_options(body: Body) -> tuple[_Work, list[tuple[Schedule, int]]]:
     """The schedules worth trying, each with its instructions for one column."""
     work = _gpu_work(body)
-    loads = _ceil_div(words(body.column_values), 4)
+    loads = work.per_pair // 4 if body.has_loops else _ceil_div(words(body.column_values), 4)
     return work, [(each, each.rows_per_lane * work.per_pair + 2 * loads) for each in gpu_schedules(body)]
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kernfold.formula.dtypes import FLOAT64, FLOATS, INT64, ITEMSIZE
-from kernfold.formula.node import COL, ROW, Node
+from kernfold.formula.dtypes import INT64, ITEMSIZE
+from kernfold.formula.node import ROW, Axes
 from kernfold.problem.problem import Problem
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.ir import Builder, Value
 from kernfold.schedule.plan import Schedule
-from kernfold.schedule.storage import pointer_dtype, widened
+from kernfold.schedule.storage import pointer_dtype
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
@@ -20,7 +21,7 @@ def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 class Slots(NamedTuple):
-    """Values of each row in the workspace. One slot of all the task's rows is contiguous."""
+    """Values of each row in the workspace or in scratch memory. One slot of all the task's rows is contiguous."""
 
     start: Value
     rows: int
@@ -29,6 +30,10 @@ class Slots(NamedTuple):
         if isinstance(slot, int):
             return self.start, slot * self.rows
         return self.start.advance(slot.cast(INT64) * self.rows), 0
+
+    def after(self, slots: Value | int) -> Slots:
+        step = self.start.builder.const(slots, INT64) if isinstance(slots, int) else slots
+        return Slots(self.start.advance(step * self.rows), self.rows) if slots else self
 
     def get(self, slot: Value | int) -> Value:
         pointer, offset = self._locate(slot)
@@ -65,6 +70,7 @@ class Task:
         self._group = self.record = b.task()
         self.start, self.stop = b.const(0, INT64), self.cols
         self.rows_per_lane = 1 if merging else schedule.rows_per_lane
+        self.own_rows = schedule.lanes * self.rows_per_lane
         self._first_lane = b.const(0, INT64)
         if merging:
             self._group, part = _divmod(self.record, b.const(schedule.rows_per_lane, INT64))
@@ -78,14 +84,14 @@ class Task:
         row = row_block * schedule.rows_per_task + self._first_lane + b.lane().cast(INT64)
         # Lanes past the last row repeat it, so that only stores need a mask.
         self._is_row = row < self.rows
-        self._row = row.at_most(self.rows - 1)
+        self.row = row.at_most(self.rows - 1)
         self._arrays = self._batch_pointers()
-        self.record_bytes = 0
+        self.record_bytes = self.scratch_bytes = 0
 
     def _batch_pointers(self) -> dict[int, Value]:
         b, problem, layout = self.builder, self._problem, self.layout
         pointers = {
-            slot: b.argument(layout.first_operand + slot, pointer_dtype(problem.operands[slot].attr[2]))
+            slot: b.argument(layout.first_operand + slot, pointer_dtype(self.stored_dtype(slot)))
             for slot in problem.array_slots
         }
         rest = self._batch
@@ -100,44 +106,42 @@ class Task:
         """The flat position along `axes` of the pairs of this task's rows and `column`."""
         position = outermost
         for axis in axes:
-            at, length = (self._row, self.rows) if axis == ROW else (column, self.cols)
+            at, length = (self.row, self.rows) if axis == ROW else (column, self.cols)
             assert at is not None
             position = at if position is None else position * length + at
         return position
 
-    def evaluate(self, nodes: Iterable[Node], known: dict[Node, Value], column: Value | None = None) -> None:
-        """Add the values of `nodes`, whose arguments are known or come earlier, to `known`."""
-        b = self.builder
-        points: dict[object, Value] = {}
-        for node in nodes:
-            if node.op == "const":
-                value = b.const(node.attr, node.dtype)
-            elif node.op == "number":
-                word = self.layout.first_operand + node.attr[0]
-                value = b.argument(word, FLOAT64 if node.dtype in FLOATS else INT64).cast(node.dtype)
-            elif node.op == "index":
-                value = column if node.attr == COL and column is not None else self._row
-            elif node.op == "element":
-                slot, axes, component, width = node.attr
-                if (slot, axes) not in points:
-                    position, start = self._position(axes, column), self._arrays[slot]
-                    points[slot, axes] = start if position is None else start.advance(position * width)
-                value = widened(points[slot, axes].load(component), self._problem.operands[slot].attr[2])
-            elif node.op == "cast":
-                value = known[node.args[0]].cast(node.dtype)
-            else:
-                value = b.op(node.op, *(known[arg] for arg in node.args))
-            known[node] = value
+    def stored_dtype(self, slot: int) -> str:
+        stored: str = self._problem.operands[slot].attr[2]
+        return stored
 
-    def result_pointer(self, result: int, width: int, column: Value | None = None) -> Value:
-        """Where the `width` components of result number `result` go, for each row."""
-        _, dtype, _, axes = self._problem.results[result]
+    def point(self, slot: int, axes: Axes, width: int, column: Value | None) -> Value:
+        """Where the `width` components of operand `slot` are, for each row and `column`."""
+        position, start = self._position(axes, column), self._arrays[slot]
+        return start if position is None else start.advance(position * width)
+
+    def result_pointer(self, result: int, column: Value | None = None) -> Value:
+        """Where the components of result number `result` go, for each row."""
+        shape, dtype, _, axes = self._problem.results[result]
         position = self._position(axes, column, self._batch)
         assert position is not None
-        return self.builder.argument(self.layout.first_result + result, f"*{dtype}").advance(position * width)
+        start = self.builder.argument(self.layout.first_result + result, f"*{dtype}")
+        return start.advance(position * math.prod(shape))
 
-    def store(self, pointer: Value, component: int, value: Value) -> None:
+    def store(self, pointer: Value, component: Value | int, value: Value) -> None:
+        if not isinstance(component, int):
+            pointer, component = pointer.advance(component), 0
         pointer.store(component, value.cast(pointer.dtype[1:]), self._is_row)
+
+    def reserve_scratch(self, dtype: str, count: int) -> int:
+        """The place, in bytes, of `count` values a row that are needed only while the task runs."""
+        place = self.scratch_bytes
+        self.scratch_bytes += count * self.own_rows * ITEMSIZE[dtype]
+        return place
+
+    def scratch(self, dtype: str, place: int) -> Slots:
+        start = self.builder.scratch(dtype).advance(self.builder.const(place // ITEMSIZE[dtype], INT64))
+        return Slots(start, self.own_rows)
 
     def reserve(self, dtype: str, count: int) -> Section:
         """Workspace for `count` values a row. A kernel and its merging kernel must reserve in the same order."""

@@ -7,6 +7,7 @@ from typing import Final
 from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE
 from kernfold.formula.node import Node
 from kernfold.schedule.body import Body
+from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Value
 from kernfold.schedule.task import Task
 
@@ -17,24 +18,24 @@ class DirectColumns:
     # Positions within a tile are 32-bit.
     length = 1 << 30
 
-    def __init__(self, task: Task, body: Body, row_values: dict[Node, Value]) -> None:
-        self._task, self._body, self._row_values = task, body, row_values
+    def __init__(self, task: Task, body: Body, evaluator: Evaluator, row_values: dict[Node, Value]) -> None:
+        self._task, self._body, self._evaluator, self._row_values = task, body, evaluator, row_values
 
     def prepare(self, first: Value) -> None:
         """Make the columns from `first` on available."""
 
-    def read(self, position: Value, ahead: int, column: Value) -> dict[Node, Value]:
+    def read(self, position: Value, ahead: int, column: Value) -> Scope:
         """All that is known before the pair's own arithmetic. `column` is `position + ahead` within the tile."""
-        known = dict(self._row_values)
-        self._task.evaluate(self._body.per_column, known, column)
-        return known
+        scope = Scope(dict(self._row_values), column, ahead)
+        self._evaluator.evaluate(self._body.per_column, [scope])
+        return scope
 
 
 class StagedColumns(DirectColumns):
     """Lanes compute one column each and share the results, packed so that one wide load fetches several."""
 
-    def __init__(self, task: Task, body: Body, row_values: dict[Node, Value]) -> None:
-        super().__init__(task, body, row_values)
+    def __init__(self, task: Task, body: Body, evaluator: Evaluator, row_values: dict[Node, Value]) -> None:
+        super().__init__(task, body, evaluator, row_values)
         self.length = task.schedule.tile
         counts: Counter[str] = Counter()
         self._places: dict[Node, tuple[str, int]] = {}
@@ -55,18 +56,18 @@ class StagedColumns(DirectColumns):
         task, b = self._task, self._task.builder
         lanes = task.schedule.rows_per_task
         b.barrier()
-        for round_start in b.loop(0, self.length, lanes, unroll=4):
+        for round_start in b.loop(0, self.length, lanes, unroll=1 if self._body.has_loops else 4):
             position = round_start + b.lane()
             with b.when(position < self.length) if self.length < lanes else nullcontext():
-                known = super().read(position, 0, (first + position.cast(INT64)).at_most(task.stop - 1))
+                known = super().read(position, 0, (first + position.cast(INT64)).at_most(task.stop - 1)).known
                 entries = self._entries(position)
                 for node, (dtype, offset) in self._places.items():
                     entries[dtype].store(offset, known[node].cast(dtype))
         b.barrier()
 
-    def read(self, position: Value, ahead: int, column: Value) -> dict[Node, Value]:
+    def read(self, position: Value, ahead: int, column: Value) -> Scope:
         known = dict(self._row_values)
         entries = self._entries(position)
         for node, (dtype, offset) in self._places.items():
             known[node] = entries[dtype].load(ahead * self._pitch[dtype] + offset).cast(node.dtype)
-        return known
+        return Scope(known, column, ahead)

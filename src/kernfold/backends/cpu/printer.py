@@ -53,6 +53,7 @@ def _spread_values(body: list[Statement]) -> set[Ref]:
 class _Function:
     def __init__(self, kernel: Kernel, declarations: dict[str, str]) -> None:
         self._lanes, self._declarations = kernel.lanes, declarations
+        self._scratch_word = kernel.argument_count - 2
         self._spread = _spread_values(kernel.body)
         self._cells: list[str] = []
         self._lines: list[str] = []
@@ -201,8 +202,9 @@ class _Function:
     def _expression(self, do: Do, result: Ref) -> str:
         op, varying = do.op, result.varying
         kind = self._type(result.dtype, varying)
-        if op == "argument":
-            return f"load {kind}, ptr {self._temporary(f'getelementptr i64, ptr %arguments, i64 {do.attr}')}"
+        if op in ("argument", "scratch"):
+            word = do.attr if op == "argument" else self._scratch_word
+            return f"load {kind}, ptr {self._temporary(f'getelementptr i64, ptr %arguments, i64 {word}')}"
         if op == "task":
             return "add i64 %task, 0"
         if op == "lane":

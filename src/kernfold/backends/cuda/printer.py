@@ -22,7 +22,7 @@ _EXPRESSIONS: Final = {
     "shift_left": "{0} << {1}", "shift_right": "{0} >> {1}", "where": "{0} ? {1} : {2}",
     "any_lane": "__any_sync(0xffffffff, {0})",
     "get": "{0}", "first_lane": "{0}", "cast": "({type}){0}", "advance": "{0} + {1}",
-    "task": "blockIdx.x", "lane": "threadIdx.x + {attr}",
+    "task": "task", "scratch": "({type})scratch", "lane": "threadIdx.x + {attr}",
     "load": "{0}[{attr}]", "load_lanes": "{0}[threadIdx.x + {attr}]",
     "set": "{0} = {1}", "store_lanes": "{0}[threadIdx.x + {attr}] = {1}", "barrier": "__syncthreads()",
 }  # fmt: skip
@@ -130,6 +130,15 @@ def print_module(kernels: Sequence[Kernel]) -> str:
         # Told that one block may be all there is, the compiler stops saving registers.
         bounds = f"{kernel.lanes}, 1" if kernel.wants_registers else kernel.lanes
         lines.append(f'\nextern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}({parameter}) {{')
-        _block(kernel.body, "  ", lines)
+        if kernel.scratch_bytes:
+            lines += [
+                f"  long long scratch = arguments.word[{count - 2}] + blockIdx.x * {kernel.scratch_bytes}LL;",
+                f"  for (long long task = blockIdx.x; task < arguments.word[{count - 1}]; task += gridDim.x) {{",
+            ]
+            _block(kernel.body, "    ", lines)
+            lines.append("  }")
+        else:
+            lines.append("  long long task = blockIdx.x;")
+            _block(kernel.body, "  ", lines)
         lines.append("}")
     return "\n".join(lines) + "\n"

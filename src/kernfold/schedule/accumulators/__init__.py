@@ -6,15 +6,21 @@ from kernfold.problem import reductions
 from kernfold.schedule.accumulators.base import Accumulator, DenseStore
 from kernfold.schedule.accumulators.extremum import ExtremumAccumulator
 from kernfold.schedule.accumulators.kmin import KMinAccumulator
-from kernfold.schedule.accumulators.sums import LogSumExpAccumulator, SumAccumulator
+from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator, SoftmaxSumAccumulator
+from kernfold.schedule.accumulators.products import ProductAccumulator
+from kernfold.schedule.accumulators.sums import SumAccumulator
 
 ACCUMULATORS: Final[dict[type[reductions.Reduction], type[Accumulator]]] = {
     reductions.Sum: SumAccumulator,
     reductions.Dense: DenseStore,
     reductions.PairGradient: DenseStore,
     reductions.LogSumExp: LogSumExpAccumulator,
-    reductions.SoftmaxSum: LogSumExpAccumulator,
+    reductions.WeightedLogSumExp: LogSumExpAccumulator,
+    reductions.SoftmaxSum: SoftmaxSumAccumulator,
+    reductions.Prod: ProductAccumulator,
+    reductions.ComplexProd: ProductAccumulator,
     reductions.Min: ExtremumAccumulator,
     reductions.Max: ExtremumAccumulator,
     reductions.KMin: KMinAccumulator,
+    reductions.KMax: KMinAccumulator,
 }

@@ -1,18 +1,98 @@
 """What the loop nest asks of a reduction."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
+from kernfold.formula.dtypes import INT64
+from kernfold.formula.loops import Nest
+from kernfold.formula.node import Node
+from kernfold.formula.scalars import WIDEST_UNROLLED
 from kernfold.problem.reductions import Reduction
-from kernfold.schedule.ir import Value
-from kernfold.schedule.task import Task
+from kernfold.schedule.evaluate import Evaluator, Scope
+from kernfold.schedule.ir import Cell, NewCell, Value, Variable
+from kernfold.schedule.task import Slots, Task
+
+State = TypeVar("State")
+# A position among the components of a formula: fixed if they are unrolled, else a loop's counter.
+Component = int | Value
 
 
-class Column(NamedTuple):
-    """The reduction's inputs at one column: a list of components for each."""
+class Chunk(NamedTuple):
+    """A reduction's inputs at some neighbouring columns. An input has one node, or one for each component."""
 
-    number: Value
-    inputs: list[list[Value]]
+    evaluator: Evaluator
+    scopes: Sequence[Scope]
+    nest: Nest
+    inputs: Sequence[Sequence[Node]]
+
+    @property
+    def columns(self) -> list[Value]:
+        return [scope.column for scope in self.scopes if scope.column is not None]
+
+    def values(self, which: int, component: int = 0) -> list[Value]:
+        """Input number `which`, at each column."""
+        return [scope.known[self.inputs[which][component]] for scope in self.scopes]
+
+    def components(self, *wanted: int) -> Iterator[tuple[Component, list[list[Value]]]]:
+        """Each component, with the `values` of the inputs `wanted` there."""
+        if not self.nest.counters:
+            for fixed in range(len(self.inputs[wanted[0]])):
+                yield fixed, [self.values(which, fixed) for which in wanted]
+            return
+        for first, *rest in self.evaluator.turns(self.nest, [self.inputs[which][0] for which in wanted], self.scopes):
+            position = first
+            for counter, value in zip(self.nest.counters[1:], rest, strict=True):
+                position = position * counter.length + value
+            yield position, [self.values(which) for which in wanted]
+
+
+class _ScratchCell(NamedTuple):
+    slots: Slots
+    slot: Component
+
+    def get(self) -> Value:
+        return self.slots.get(self.slot)
+
+    def set(self, value: Value) -> None:
+        self.slots.set(self.slot, value)
+
+
+class PerComponent(Generic[State]):
+    """A state for each component: in registers if they are few, else in scratch memory.
+
+    `create` builds one out of the cells that it asks for, and must change nothing.
+    """
+
+    def __init__(self, task: Task, width: int, create: Callable[[NewCell], State]) -> None:
+        self._task, self._width, self._create = task, width, create
+        self._unrolled = [create(Cell) for _ in range(width)] if width <= WIDEST_UNROLLED else None
+        self._banks: list[Slots] = []
+        if self._unrolled is None:
+            initial: list[Value] = []
+
+            def new_bank(value: Value) -> Variable:
+                initial.append(value)
+                self._banks.append(task.scratch(value.dtype, task.reserve_scratch(value.dtype, width)))
+                return _ScratchCell(self._banks[-1], 0)
+
+            create(new_bank)
+            for component in self._components():
+                for bank, value in zip(self._banks, initial, strict=True):
+                    bank.set(component, value)
+
+    def _components(self) -> Iterator[Component]:
+        b = self._task.builder
+        yield from b.loop(0, b.const(self._width, INT64)) if self._unrolled is None else range(self._width)
+
+    def __getitem__(self, component: Component) -> State:
+        if self._unrolled is not None:
+            assert isinstance(component, int)
+            return self._unrolled[component]
+        banks = iter(self._banks)
+        return self._create(lambda _: _ScratchCell(next(banks), component))
+
+    def __iter__(self) -> Iterator[tuple[Component, State]]:
+        return ((component, self[component]) for component in self._components())
 
 
 class Accumulator:
@@ -30,7 +110,7 @@ class Accumulator:
     def start(self) -> None:
         """Set the state to the identity."""
 
-    def absorb(self, columns: Sequence[Column]) -> None:
+    def absorb(self, chunk: Chunk) -> None:
         raise NotImplementedError
 
     def settle(self) -> None:
@@ -45,16 +125,21 @@ class Accumulator:
     def finish(self) -> None:
         """Write the results."""
 
-    def write(self, results: Mapping[str, Sequence[Value]]) -> None:
-        for name, result in self.result_numbers.items():
-            pointer = self.task.result_pointer(result, len(results[name]))
-            for component, value in enumerate(results[name]):
-                self.task.store(pointer, component, value)
+    def writer(self, column: Value | None = None) -> Callable[[Component, Mapping[str, Value]], None]:
+        """A function that stores one component of some results, if they are kept."""
+        pointers = {name: self.task.result_pointer(result, column) for name, result in self.result_numbers.items()}
+
+        def write(component: Component, values: Mapping[str, Value]) -> None:
+            for name, value in values.items():
+                if name in pointers:
+                    self.task.store(pointers[name], component, value)
+
+        return write
 
 
 class DenseStore(Accumulator):
-    def absorb(self, columns: Sequence[Column]) -> None:
-        for column in columns:
-            pointer = self.task.result_pointer(self.result_numbers["value"], self.width, column.number)
-            for component, value in enumerate(column.inputs[0]):
-                self.task.store(pointer, component, value)
+    def absorb(self, chunk: Chunk) -> None:
+        writers = [self.writer(column) for column in chunk.columns]
+        for component, (values,) in chunk.components(0):
+            for write, value in zip(writers, values, strict=True):
+                write(component, {"value": value})

@@ -1,13 +1,18 @@
 """Min and max with their indices. Columns come in order and must beat what is held, so ties keep the first."""
 
-import math
-from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
-from kernfold.formula.dtypes import FLOATS, LARGEST
 from kernfold.problem.reductions import Max
-from kernfold.schedule.accumulators.base import Accumulator, Column
-from kernfold.schedule.ir import Cell, Value
+from kernfold.schedule.accumulators.base import Accumulator, Chunk, PerComponent
+from kernfold.schedule.evaluate import worst_value
+from kernfold.schedule.ir import Value, Variable
+from kernfold.schedule.task import Section
+
+
+class _Best(NamedTuple):
+    value: Variable
+    column: Variable
 
 
 class ExtremumAccumulator(Accumulator):
@@ -15,43 +20,47 @@ class ExtremumAccumulator(Accumulator):
 
     def start(self) -> None:
         self._largest = isinstance(self.reduction, Max)
-        highest = math.inf if self.dtype in FLOATS else LARGEST[self.dtype]
-        worst = self.builder.const(-highest - 1 if self._largest else highest, self.dtype)
         self._index_dtype = self.task.schedule.index_dtype
-        self._best = [Cell(worst) for _ in range(self.width)]
-        self._index = [Cell(self.task.start.cast(self._index_dtype)) for _ in range(self.width)]
+        worst = self.builder.const(worst_value(self.dtype, self._largest), self.dtype)
+        first = self.task.start.cast(self._index_dtype)
+        self._bests = PerComponent(self.task, self.width, lambda cell: _Best(cell(worst), cell(first)))
 
-    def _may_win(self, component: int, value: Value) -> Value:
-        best = self._best[component].get()
-        return ~(value <= best if self._largest else value >= best)
+    def _may_win(self, held: Value, value: Value) -> Value:
+        return ~(value <= held if self._largest else value >= held)
 
-    def _offer(self, component: int, value: Value, index: Value) -> None:
-        best, best_index = self._best[component], self._index[component]
-        wins = self._may_win(component, value) & best.get().equals(best.get())
-        best.set(wins.where(value, best.get()))
-        best_index.set(wins.where(index.cast(self._index_dtype), best_index.get()))
+    def _offer(self, best: _Best, value: Value, column: Value) -> None:
+        held = best.value.get()
+        wins = self._may_win(held, value) & held.equals(held)
+        best.value.set(wins.where(value, held))
+        best.column.set(wins.where(column.cast(self._index_dtype), best.column.get()))
 
-    def absorb(self, columns: Sequence[Column]) -> None:
-        for component in range(self.width):
-            values = [column.inputs[0][component] for column in columns]
-            if len(columns) == 1:
-                self._offer(component, values[0], columns[0].number)
+    def absorb(self, chunk: Chunk) -> None:
+        for component, (values,) in chunk.components(0):
+            best = self._bests[component]
+            if len(values) == 1:
+                self._offer(best, values[0], chunk.columns[0])
                 continue
-            with self.builder.when(reduce(Value.__or__, (self._may_win(component, value) for value in values))):
-                for value, column in zip(values, columns, strict=True):
-                    self._offer(component, value, column.number)
+            held = best.value.get()
+            with self.builder.when(reduce(Value.__or__, (self._may_win(held, value) for value in values))):
+                for value, column in zip(values, chunk.columns, strict=True):
+                    self._offer(best, value, column)
+
+    def _sections(self) -> list[Section]:
+        return [self.task.reserve(dtype, self.width) for dtype in (self.dtype, self._index_dtype)]
 
     def save(self) -> None:
-        for cells, dtype in ((self._best, self.dtype), (self._index, self._index_dtype)):
-            slots = self.task.reserve(dtype, self.width).of(self.task.record)
-            for slot, cell in enumerate(cells):
-                slots.set(slot, cell.get())
+        records = [section.of(self.task.record) for section in self._sections()]
+        for component, best in self._bests:
+            for slots, cell in zip(records, best, strict=True):
+                slots.set(component, cell.get())
 
     def merge(self) -> None:
-        values, indices = (self.task.reserve(dtype, self.width) for dtype in (self.dtype, self._index_dtype))
+        values, columns = self._sections()
         for record in self.task.split_records(unroll=8 if self.width <= 4 else 1):
-            for component in range(self.width):
-                self._offer(component, values.of(record).get(component), indices.of(record).get(component))
+            for component, best in self._bests:
+                self._offer(best, values.of(record).get(component), columns.of(record).get(component))
 
     def finish(self) -> None:
-        self.write({"value": [cell.get() for cell in self._best], "index": [cell.get() for cell in self._index]})
+        write = self.writer()
+        for component, best in self._bests:
+            write(component, {"value": best.value.get(), "index": best.column.get()})

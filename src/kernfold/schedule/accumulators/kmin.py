@@ -1,20 +1,19 @@
-"""The k smallest values with their indices. Columns come in order and must beat what is held, so ties keep the first.
+"""The k smallest or largest values, with their indices.
 
-Lists hold integer keys in the order of the values: numbers, then NaN, then the key of an empty slot. Those last two
-are NaNs when read as floats, so every value passes the quick test against them.
+Columns come in order and must beat what is held, so ties keep the first.
+Lists hold integer keys that ascend from the best value to the worst, and then to the key of an empty slot.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial, reduce
 from typing import Final, NamedTuple
 
-from kernfold.formula.dtypes import INT64, ITEMSIZE, LARGEST, SAME_WIDTH_INT
-from kernfold.problem.reductions import KMin
-from kernfold.schedule.accumulators.base import Accumulator, Column
-from kernfold.schedule.ir import Cell, Value
-from kernfold.schedule.task import Task
+from kernfold.formula.dtypes import FLOATS, INT64, ITEMSIZE, LARGEST, SAME_WIDTH_INT
+from kernfold.problem.reductions import KMax, KMin
+from kernfold.schedule.accumulators.base import Accumulator, Chunk, Component, PerComponent
+from kernfold.schedule.ir import Cell, NewCell, Value
+from kernfold.schedule.task import Section, Task
 
 _QUEUE_LENGTH: Final = 8
 
@@ -28,8 +27,8 @@ class _Entry(NamedTuple):
 
 
 class _EntryCell:
-    def __init__(self, entry: _Entry) -> None:
-        self._key, self._column = Cell(entry.key), Cell(entry.column)
+    def __init__(self, entry: _Entry, new_cell: NewCell = Cell) -> None:
+        self._key, self._column = new_cell(entry.key), new_cell(entry.column)
 
     def get(self) -> _Entry:
         return _Entry(self._key.get(), self._column.get())
@@ -39,17 +38,29 @@ class _EntryCell:
         self._column.set(entry.column)
 
 
-class _Insertion:
-    """Puts one entry into a sorted list that streams through it, and drops the list's last."""
+class _IntegerOrder:
+    """An integer may have the key of an empty slot, which only the column then tells apart."""
 
-    def __init__(self, newcomer: _Entry) -> None:
-        self._newcomer, self._moving = newcomer, _EntryCell(newcomer)
+    def __init__(self, task: Task, dtype: str, descending: bool) -> None:
+        self.dtype, self.descending = dtype, descending
+        key_dtype, b = SAME_WIDTH_INT.get(dtype, dtype), task.builder
+        self.empty = _Entry(b.const(LARGEST[key_dtype], key_dtype), b.const(-1, task.schedule.index_dtype))
 
-    def step(self, held: _Entry) -> _Entry:
-        displaced = self._newcomer.key < held.key
-        placed = self._moving.get().chosen(displaced, held)
-        self._moving.set(held.chosen(displaced, self._newcomer))
-        return placed
+    def _directed(self, key: Value) -> Value:
+        return key ^ -1 if self.descending else key
+
+    def entry(self, value: Value, column: Value) -> _Entry:
+        return _Entry(self._directed(value), column.cast(self.empty.column.dtype))
+
+    def value(self, entry: _Entry) -> Value:
+        return self._directed(entry.key)
+
+    def precedes(self, newcomer: _Entry, held: _Entry) -> Value:
+        return (newcomer.key < held.key) | ((held.column < 0) & (newcomer.column >= 0))
+
+    def may_enter(self, value: Value, worst_held: Value) -> Value:
+        """The quick test, which may let through a value that `precedes` then refuses."""
+        return value >= worst_held if self.descending else value <= worst_held
 
 
 def _flip_negatives(bits: Value) -> Value:
@@ -57,93 +68,128 @@ def _flip_negatives(bits: Value) -> Value:
     return bits ^ ((bits >> (8 * ITEMSIZE[bits.dtype] - 1)) & int(LARGEST[bits.dtype]))
 
 
-class _SortedList:
-    def __init__(self, task: Task, dtype: str, k: int, needs_record: bool) -> None:
-        self.task, self.builder, self.dtype, self.k = task, task.builder, dtype, k
-        key_dtype, index_dtype = SAME_WIDTH_INT[dtype], task.schedule.index_dtype
-        self.empty = _Entry(self.builder.const(LARGEST[key_dtype], key_dtype), self.builder.const(-1, index_dtype))
-        self.sections = [task.reserve(each, k) for each in (key_dtype, index_dtype) if needs_record]
-        self.largest = Cell(self.builder.const(math.nan, dtype))
-
-    def may_enter(self, value: Value) -> Value:
-        return ~(value >= self.largest.get())
+class _FloatOrder(_IntegerOrder):
+    """NaN is larger than any number. Its key and that of an empty slot read as NaN, which any value may replace."""
 
     def entry(self, value: Value, column: Value) -> _Entry:
         # Adding 0 turns -0 into 0, with which it ties.
         key = _flip_negatives((value + 0).bits_as(self.empty.key.dtype))
-        return _Entry(value.equals(value).where(key, self.empty.key - 1), column.cast(self.empty.column.dtype))
+        return super().entry(value.equals(value).where(key, self.empty.key - 1), column)
 
     def value(self, entry: _Entry) -> Value:
-        return _flip_negatives(entry.key).bits_as(self.dtype)
+        return _flip_negatives(super().value(entry)).bits_as(self.dtype)
 
-    def load(self, record: Value, slot: Value | int) -> _Entry:
-        return _Entry(*(section.of(record).get(slot) for section in self.sections))
+    def precedes(self, newcomer: _Entry, held: _Entry) -> Value:
+        return newcomer.key < held.key
 
-    def store(self, slot: Value | int, entry: _Entry) -> None:
-        for section, part in zip(self.sections, entry, strict=True):
-            section.of(self.task.record).set(slot, part)
+    def may_enter(self, value: Value, worst_held: Value) -> Value:
+        return ~(value <= worst_held if self.descending else value >= worst_held)
 
-    def result(self, name: str, entry: _Entry) -> Value:
-        return self.value(entry) if name == "value" else entry.column
+
+class _Insertion:
+    """Puts one entry into a sorted list that streams through it, and drops the list's last."""
+
+    def __init__(self, order: _IntegerOrder, newcomer: _Entry) -> None:
+        self._order, self._newcomer, self._moving = order, newcomer, _EntryCell(newcomer)
+
+    def step(self, held: _Entry) -> _Entry:
+        displaced = self._order.precedes(self._newcomer, held)
+        placed = self._moving.get().chosen(displaced, held)
+        self._moving.set(held.chosen(displaced, self._newcomer))
+        return placed
+
+
+class _Shared(NamedTuple):
+    """What the lists of all components have in common."""
+
+    task: Task
+    order: _IntegerOrder
+    k: int
+    sections: Sequence[Section]
+    nothing_held: Value
+
+
+class _SortedList:
+    """`start` is where the list lies in a record."""
+
+    start: Component
+
+    def __init__(self, shared: _Shared, new_cell: NewCell) -> None:
+        self.task, self.order, self.k, self._sections, nothing_held = shared
+        self.builder = self.task.builder
+        self.worst_held = new_cell(nothing_held)
+
+    def slots(self, unroll: int = 1) -> Iterator[Value]:
+        return self.builder.loop(0, self.builder.const(self.k, INT64), unroll=unroll)
+
+    def may_enter(self, value: Value) -> Value:
+        return self.order.may_enter(value, self.worst_held.get())
+
+    def load(self, record: Value, slot: Component) -> _Entry:
+        return _Entry(*(section.of(record).after(self.start).get(slot) for section in self._sections))
+
+    def store(self, slot: Component, entry: _Entry) -> None:
+        for section, part in zip(self._sections, entry, strict=True):
+            section.of(self.task.record).after(self.start).set(slot, part)
 
 
 class _ShortList(_SortedList):
-    """In registers."""
+    """In cells."""
 
-    def __init__(self, task: Task, dtype: str, k: int) -> None:
-        super().__init__(task, dtype, k, needs_record=task.schedule.split)
-        self._cells = [_EntryCell(self.empty) for _ in range(k)]
+    def __init__(self, shared: _Shared, new_cell: NewCell) -> None:
+        super().__init__(shared, new_cell)
+        self._cells = [_EntryCell(self.order.empty, new_cell) for _ in range(self.k)]
 
     def _insert(self, entry: _Entry) -> None:
-        insertion = _Insertion(entry)
+        insertion = _Insertion(self.order, entry)
         for cell in self._cells:
             cell.set(insertion.step(cell.get()))
-        self.largest.set(self.value(self._cells[-1].get()))
+        self.worst_held.set(self.order.value(self._cells[-1].get()))
 
     def absorb(self, values: Sequence[Value], columns: Sequence[Value]) -> None:
         with self.builder.when(reduce(Value.__or__, map(self.may_enter, values))):
             for value, column in zip(values, columns, strict=True):
                 with self.builder.when(self.may_enter(value)) if len(values) > 1 else nullcontext():
-                    self._insert(self.entry(value, column))
+                    self._insert(self.order.entry(value, column))
 
     def save(self) -> None:
-        for slot, cell in enumerate(self._cells):
-            self.store(slot, cell.get())
+        for slot, entry in self.entries():
+            self.store(slot, entry)
 
     def merge(self) -> None:
         b = self.builder
         for record in self.task.split_records():
-            with b.when(self.load(record, 0).key < self._cells[-1].get().key):
-                for slot in b.loop(0, self.k):
+            with b.when(self.order.precedes(self.load(record, 0), self._cells[-1].get())):
+                for slot in self.slots():
                     entry = self.load(record, slot)
-                    with b.when(entry.key < self._cells[-1].get().key):
+                    with b.when(self.order.precedes(entry, self._cells[-1].get())):
                         self._insert(entry)
 
-    def write(self, pointers: dict[str, Value], component: int, width: int) -> None:
-        for name, pointer in pointers.items():
-            for slot, cell in enumerate(self._cells):
-                self.task.store(pointer, slot * width + component, self.result(name, cell.get()))
+    def entries(self) -> Iterator[tuple[Component, _Entry]]:
+        return ((slot, cell.get()) for slot, cell in enumerate(self._cells))
 
 
 class _LongList(_SortedList):
     """In the task's record. A pass over it costs all lanes alike, so newcomers queue until some lane has enough."""
 
-    def __init__(self, task: Task, dtype: str, k: int) -> None:
-        super().__init__(task, dtype, k, needs_record=True)
-        for slot in self.builder.loop(0, k):
-            self.store(slot, self.empty)
-        self._queue = [_EntryCell(self.empty) for _ in range(_QUEUE_LENGTH)]  # oldest first
+    def __init__(self, shared: _Shared, new_cell: NewCell) -> None:
+        super().__init__(shared, new_cell)
+        self._queue = [_EntryCell(self.order.empty, new_cell) for _ in range(_QUEUE_LENGTH)]  # oldest first
+
+    def clear(self) -> None:
+        for slot in self.slots():
+            self.store(slot, self.order.empty)
 
     def _flush(self) -> None:
-        insertions = [_Insertion(cell.get()) for cell in self._queue]
-        for slot in self.builder.loop(0, self.k, unroll=2):
+        insertions = [_Insertion(self.order, cell.get()) for cell in self._queue]
+        for slot in self.slots(unroll=2):
             entry = self.load(self.task.record, slot)
             for insertion in insertions:
                 entry = insertion.step(entry)
             self.store(slot, entry)
         for cell in self._queue:
-            cell.set(self.empty)
-        self.largest.set(self.value(self.load(self.task.record, self.k - 1)))
+            cell.set(self.order.empty)
+        self.worst_held.set(self.order.value(self.load(self.task.record, self.k - 1)))
 
     def _offer(self, value: Value, entry: Callable[[], _Entry]) -> None:
         b = self.builder
@@ -152,50 +198,66 @@ class _LongList(_SortedList):
             behind = [*(cell.get() for cell in self._queue[1:]), entry()]
             for cell, successor in zip(self._queue, behind, strict=True):
                 cell.set(successor.chosen(enters, cell.get()))
-            with b.when(b.op("any_lane", self._queue[0].get().key < self.empty.key)):
+            with b.when(b.op("any_lane", self._queue[0].get().column >= 0)):
                 self._flush()
 
     def absorb(self, values: Sequence[Value], columns: Sequence[Value]) -> None:
         for value, column in zip(values, columns, strict=True):
-            self._offer(value, partial(self.entry, value, column))
+            self._offer(value, partial(self.order.entry, value, column))
 
     def save(self) -> None:
         self._flush()
 
     def merge(self) -> None:
         for record in self.task.split_records():
-            for slot in self.builder.loop(0, self.k):
-                self._offer(self.value(self.load(record, slot)), partial(self.load, record, slot))
+            for slot in self.slots():
+                self._offer(self.order.value(self.load(record, slot)), partial(self.load, record, slot))
 
-    def write(self, pointers: dict[str, Value], component: int, width: int) -> None:
+    def entries(self) -> Iterator[tuple[Component, _Entry]]:
         self._flush()
-        for slot in self.builder.loop(0, self.k):
-            entry = self.load(self.task.record, slot)
-            for name, pointer in pointers.items():
-                self.task.store(pointer.advance(slot.cast(INT64) * width), component, self.result(name, entry))
+        return ((slot, self.load(self.task.record, slot)) for slot in self.slots())
 
 
 class KMinAccumulator(Accumulator):
     def start(self) -> None:
         assert isinstance(self.reduction, KMin)
-        self._k = k = self.reduction.k
-        kind = _ShortList if k <= self.task.schedule.longest_register_list else _LongList
-        self._lists = [kind(self.task, self.dtype, k) for _ in range(self.width)]
+        task, k = self.task, self.reduction.k
+        is_short = k <= task.schedule.longest_register_list
+        kind = _FloatOrder if self.dtype in FLOATS else _IntegerOrder
+        self._order = order = kind(task, self.dtype, descending=isinstance(self.reduction, KMax))
+        needs_record = task.schedule.split or not is_short
+        sections = [task.reserve(part.dtype, k * self.width) for part in order.empty if needs_record]
+        shared = _Shared(task, order, k, sections, order.value(order.empty))
+        self._lists: PerComponent[_ShortList | _LongList] = PerComponent(
+            task, self.width, partial(_ShortList if is_short else _LongList, shared)
+        )
+        if not is_short:
+            for _, each in self._every_list():
+                assert isinstance(each, _LongList)
+                each.clear()
 
-    def absorb(self, columns: Sequence[Column]) -> None:
-        for component, nearest in enumerate(self._lists):
-            nearest.absorb([column.inputs[0][component] for column in columns], [column.number for column in columns])
+    def _list(self, component: Component) -> _ShortList | _LongList:
+        found = self._lists[component]
+        found.start = component * found.k
+        return found
+
+    def _every_list(self) -> Iterator[tuple[Component, _ShortList | _LongList]]:
+        return ((component, self._list(component)) for component, _ in self._lists)
+
+    def absorb(self, chunk: Chunk) -> None:
+        for component, (values,) in chunk.components(0):
+            self._list(component).absorb(values, chunk.columns)
 
     def save(self) -> None:
-        for nearest in self._lists:
-            nearest.save()
+        for _, each in self._every_list():
+            each.save()
 
     def merge(self) -> None:
-        for nearest in self._lists:
-            nearest.merge()
+        for _, each in self._every_list():
+            each.merge()
 
     def finish(self) -> None:
-        size = self._k * self.width
-        pointers = {name: self.task.result_pointer(result, size) for name, result in self.result_numbers.items()}
-        for component, nearest in enumerate(self._lists):
-            nearest.write(pointers, component, self.width)
+        write = self.writer()
+        for component, each in self._every_list():
+            for slot, entry in each.entries():
+                write(slot * self.width + component, {"value": self._order.value(entry), "index": entry.column})

@@ -1,0 +1,156 @@
+"""Log-sum-exp and softmax-weighted sums: sums of `exp(score - shift)`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Final
+
+from kernfold.formula.arithmetic import LOG2_E
+from kernfold.formula.dtypes import FLOAT64, LARGEST
+from kernfold.problem.reductions import WeightedLogSumExp
+from kernfold.schedule.accumulators.base import Accumulator, Chunk, PerComponent
+from kernfold.schedule.accumulators.sums import merge_unroll
+from kernfold.schedule.compensated import CompensatedSum
+from kernfold.schedule.ir import Builder, Cell, NewCell, Value
+from kernfold.schedule.task import Section
+
+# The weights of a chunk may add up to this before the shift is raised. Higher would be rarer but cost digits.
+_HEAVIEST_CHUNK: Final = 256.0
+
+
+def _weight(score: Value, shift: Value) -> Value:
+    return score.builder.op("exp2", (score - shift) * LOG2_E)
+
+
+class _ShiftedSum:
+    """The shift trails the largest score. It is raised only when a chunk's weights come out too large, so that most
+    chunks need no maximum and no rescaling. It stays finite, so that infinite scores give no `inf - inf`.
+    """
+
+    def __init__(self, builder: Builder, dtype: str, new_cell: NewCell = Cell) -> None:
+        self.shift = new_cell(builder.const(-LARGEST[dtype], dtype))
+        self.total = CompensatedSum(builder.const(0, dtype), new_cell)
+
+    def weigh(
+        self, scores: Sequence[Value], rescale: Callable[[Value], None] | None = None
+    ) -> tuple[Value, list[Value]]:
+        """The sum of the weights, and each of them. `rescale` is given what older weights must be multiplied by."""
+        shift = self.shift.get()
+        hoped = [_weight(score, shift) for score in scores]
+        chunk_weight = Cell(sum(hoped[1:], hoped[0]))
+        weights = [Cell(weight) for weight in hoped]
+        too_heavy = ~(chunk_weight.get() <= _HEAVIEST_CHUNK)
+        with shift.builder.when(too_heavy):
+            highest = shift
+            for score in scores:
+                highest = highest.at_least(score)
+            raised = too_heavy.where(highest.at_most(LARGEST[shift.dtype]), shift)
+            self.shift.set(raised)
+            shrink = _weight(shift, raised)
+            self.total.scale(shrink)
+            if rescale:
+                rescale(shrink)
+            redone = [_weight(score, raised) for score in scores]
+            chunk_weight.set(sum(redone[1:], redone[0]))
+            for cell, weight in zip(weights, redone, strict=True):
+                cell.set(weight)
+        return chunk_weight.get(), [cell.get() for cell in weights]
+
+
+class LogSumExpAccumulator(Accumulator):
+    """With or without weights."""
+
+    def start(self) -> None:
+        self._sums = PerComponent(self.task, self.width, partial(_ShiftedSum, self.builder, self.dtype))
+
+    def absorb(self, chunk: Chunk) -> None:
+        is_weighted = isinstance(self.reduction, WeightedLogSumExp)
+        for component, (scores, *factors) in chunk.components(*range(1 + is_weighted)):
+            state = self._sums[component]
+            together, weights = state.weigh(scores)
+            if is_weighted:
+                state.total.add_products(zip(weights, factors[0], strict=True))
+            else:
+                state.total.add(together)
+
+    def settle(self) -> None:
+        for _, state in self._sums:
+            state.total.settle()
+
+    def save(self) -> None:
+        shifts, totals = (self.task.reserve(self.dtype, self.width).of(self.task.record) for _ in range(2))
+        for component, state in self._sums:
+            shifts.set(component, state.shift.get())
+            totals.set(component, state.total.value())
+
+    def _merge_shifted_sums(self) -> Section:
+        """Returns where the splits left their shifts."""
+        shifts, totals = (self.task.reserve(self.dtype, self.width) for _ in range(2))
+        # The shift comes first, in a loop of its own: rescaling at every split would pile up roundings.
+        for record in self.task.split_records(merge_unroll(self.width)):
+            for component, state in self._sums:
+                state.shift.set(state.shift.get().at_least(shifts.of(record).get(component)))
+        for record in self.task.split_records(merge_unroll(2 * self.width)):
+            for component, state in self._sums:
+                shrink = _weight(shifts.of(record).get(component), state.shift.get())
+                state.total.add_products([(totals.of(record).get(component), shrink)])
+                state.total.settle()
+        return shifts
+
+    def merge(self) -> None:
+        self._merge_shifted_sums()
+
+    def finish(self) -> None:
+        write = self.writer()
+        for component, state in self._sums:
+            shift, total = state.shift.get(), state.total.value()
+            # In float64, because the two terms may cancel.
+            value = shift.cast(FLOAT64) + self.builder.op("log", total.cast(FLOAT64))
+            write(component, {"value": value, "shift": shift, "total": total})
+
+
+class SoftmaxSumAccumulator(LogSumExpAccumulator):
+    """One score, and a weighted sum for each component of the values."""
+
+    def start(self) -> None:
+        super().start()
+        self._count = self.reduction.formulas[1].size
+        zero = self.builder.const(0, self.dtype)
+        self._weighted = PerComponent(self.task, self._count, partial(CompensatedSum, zero))
+
+    def _rescale(self, factor: Value) -> None:
+        for _, total in self._weighted:
+            total.scale(factor)
+
+    def absorb(self, chunk: Chunk) -> None:
+        together, weights = self._sums[0].weigh(chunk.values(0), self._rescale)
+        self._sums[0].total.add(together)
+        for component, (values,) in chunk.components(1):
+            self._weighted[component].add_products(zip(weights, values, strict=True))
+
+    def settle(self) -> None:
+        super().settle()
+        for _, total in self._weighted:
+            total.settle()
+
+    def save(self) -> None:
+        super().save()
+        slots = self.task.reserve(self.dtype, self._count).of(self.task.record)
+        for component, total in self._weighted:
+            slots.set(component, total.value())
+
+    def merge(self) -> None:
+        shifts = self._merge_shifted_sums()
+        section = self.task.reserve(self.dtype, self._count)
+        for record in self.task.split_records(merge_unroll(1 + self._count)):
+            shrink, slots = _weight(shifts.of(record).get(0), self._sums[0].shift.get()), section.of(record)
+            for component, total in self._weighted:
+                total.add_products([(slots.get(component), shrink)])
+                total.settle()
+
+    def finish(self) -> None:
+        write, state = self.writer(), self._sums[0]
+        write(0, {"shift": state.shift.get(), "total": state.total.value()})
+        # Over no columns the product is an empty sum.
+        divisor = (self.task.cols > 0).where(state.total.value(), 1)
+        for component, total in self._weighted:
+            write(component, {"value": total.value() / divisor})

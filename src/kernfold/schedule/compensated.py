@@ -1,0 +1,48 @@
+"""A sum whose error does not grow with its length."""
+
+import math
+from collections.abc import Iterable
+
+from kernfold.formula.dtypes import BOOL, FLOATS
+from kernfold.schedule.ir import Cell, NewCell, Value
+
+
+class CompensatedSum:
+    """Terms gather in `recent`. Settling moves them to `settled` and leaves behind what was rounded off."""
+
+    def __init__(self, zero: Value, new_cell: NewCell = Cell) -> None:
+        self._is_float = zero.dtype in FLOATS
+        self._recent = new_cell(zero)
+        self._settled = new_cell(zero) if self._is_float else None
+
+    def add(self, term: Value) -> None:
+        self._recent.set(self._recent.get() + term)
+
+    def add_products(self, pairs: Iterable[tuple[Value, Value]]) -> None:
+        self._recent.set(plus_products(self._recent.get(), pairs))
+
+    def settle(self) -> None:
+        if self._settled:
+            before, recent = self._settled.get(), self._recent.get()
+            after = before + recent
+            self._settled.set(after)
+            # Past an infinity the remainder would be NaN.
+            self._recent.set((abs(after) < math.inf).where(recent - (after - before), 0))
+
+    def scale(self, factor: Value) -> None:
+        for cell in filter(None, (self._settled, self._recent)):
+            cell.set(cell.get() * factor)
+
+    def value(self) -> Value:
+        return self._settled.get() + self._recent.get() if self._settled else self._recent.get()
+
+
+def plus_products(total: Value, pairs: Iterable[tuple[Value, Value]]) -> Value:
+    for term, factor in pairs:
+        if total.dtype == BOOL:
+            total |= term & factor
+        elif not factor.ref.name and factor.ref.constant == 1:
+            total += term
+        else:
+            total = term.fma(factor, total) if total.dtype in FLOATS else term * factor + total
+    return total

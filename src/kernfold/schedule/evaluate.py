@@ -1,0 +1,180 @@
+"""Write scalar nodes into the loop program."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Final, NamedTuple
+
+from kernfold.formula.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, LARGEST
+from kernfold.formula.loops import Counter, Nest, loop_body
+from kernfold.formula.node import COL, LOOPS, PAIR, Node
+from kernfold.schedule.compensated import CompensatedSum
+from kernfold.schedule.ir import Cell, Value
+from kernfold.schedule.storage import widened
+from kernfold.schedule.task import Slots, Task
+
+# Terms of a sum over a wide axis that are added plainly before a compensated step.
+_CHAIN: Final = 16
+# An innermost loop of no more operations is unrolled by a back end that wants it.
+_SHORT_BODY: Final = 100
+
+
+class Scope(NamedTuple):
+    """The values at one column, the `ahead`-th of those that are evaluated together."""
+
+    known: dict[Node, Value]
+    column: Value | None = None
+    ahead: int = 0
+
+
+def worst_value(dtype: str, largest_wins: bool) -> float:
+    highest = math.inf if dtype in FLOATS else LARGEST[dtype]
+    return -highest - 1 if largest_wins else highest
+
+
+def _plus_multiple(total: Value, term: Value, factor: int) -> Value:
+    if not term.ref.name:
+        return total + term.ref.constant * factor if term.ref.constant else total
+    term = term if factor == 1 else term * factor
+    return total + term if total.ref.name or total.ref.constant else term
+
+
+class Evaluator:
+    """Several columns share each loop, and with it the loads of what depends on the row alone."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._builder = task, task.builder
+        self._tables: dict[tuple[Node, int], int] = {}
+
+    def evaluate(self, nodes: Sequence[Node], scopes: Sequence[Scope]) -> None:
+        """Add the values of `nodes`, whose arguments are known or come earlier, to each scope."""
+        for are_loops, run in groupby(nodes, lambda node: node.op in LOOPS):
+            if are_loops:
+                for node in run:
+                    sharing = scopes if node.depends & COL else scopes[:1]
+                    values = (self._table if node.op == "table" else self._reduction)(node, sharing)
+                    for position, scope in enumerate(scopes):
+                        scope.known[node] = values[position % len(values)]
+                continue
+            straight, first = list(run), scopes[0]
+            for scope in scopes:
+                points: dict[object, Value] = {}
+                for node in straight:
+                    is_own = scope is first or node.depends & COL
+                    scope.known[node] = self._value(node, scope, points) if is_own else first.known[node]
+
+    def _value(self, node: Node, scope: Scope, points: dict[object, Value]) -> Value:
+        task, b, op = self._task, self._builder, node.op
+        if op == "counter":
+            return scope.known[node]
+        args = [scope.known[arg] for arg in node.args]
+        if op == "const":
+            return b.const(node.attr, node.dtype)
+        if op == "number":
+            word = task.layout.first_operand + node.attr[0]
+            return b.argument(word, FLOAT64 if node.dtype in FLOATS else INT64).cast(node.dtype)
+        if op == "index":
+            return scope.column if node.attr == COL and scope.column is not None else task.row
+        if op in ("element", "element_at"):
+            slot, axes, component, width = node.attr
+            if (slot, axes) not in points:
+                points[slot, axes] = task.point(slot, axes, width, scope.column)
+            point = points[slot, axes].advance(args[0]) if args else points[slot, axes]
+            return widened(point.load(component), task.stored_dtype(slot))
+        if op == "read":
+            value = Slots(args[0], task.own_rows).get(args[1] if args[1].ref.name else int(args[1].ref.constant))
+            return self._same_on_all_lanes(node, value.cast(node.dtype))
+        if op == "step":
+            return _plus_multiple(args[0], args[1], node.attr)
+        if op in ("quotient", "modulo"):
+            return args[0] / node.attr if op == "quotient" else args[0] % node.attr
+        if op in ("cast", "rounded"):
+            return args[0].cast(node.dtype)
+        return b.op(op, *args)
+
+    @staticmethod
+    def _same_on_all_lanes(node: Node, value: Value) -> Value:
+        """What depends on neither point may steer a loop, and so must be uniform."""
+        return value if node.depends else value.first_lane()
+
+    def turns(
+        self, nest: Nest, roots: Sequence[Node], scopes: Sequence[Scope], settle: Callable[[], None] | None = None
+    ) -> Iterator[list[Value]]:
+        """Yields the counters once, in the innermost loop, where the scopes know `roots`.
+
+        `settle` is called after every `_CHAIN` turns or fewer.
+        """
+        counters: list[Value] = []
+
+        def inside(remaining: Sequence[Counter]) -> Iterator[list[Value]]:
+            if not remaining:
+                yield counters
+                return
+            counter, body = remaining[0], loop_body(roots, remaining[0])
+            is_innermost = len(remaining) == 1 and not any(node.op in LOOPS for node in body)
+            unroll = 4 if is_innermost and len(body) * len(scopes) <= _SHORT_BODY else 1
+            for value in self._count(counter.length, unroll, settle if len(remaining) == 1 else None):
+                counters.append(value)
+                for scope in scopes:
+                    scope.known[counter.node()] = value
+                self.evaluate(body, scopes)
+                yield from inside(remaining[1:])
+
+        return inside(nest.counters)
+
+    def _count(self, length: int, unroll: int, settle: Callable[[], None] | None) -> Iterator[Value]:
+        b = self._builder
+        stop = b.const(length, INT64)
+        if settle and length > 2 * _CHAIN:
+            for start in b.loop(0, stop, _CHAIN):
+                yield from b.loop(start, (start + _CHAIN).at_most(stop), unroll=unroll)
+                settle()
+        else:
+            yield from b.loop(0, stop, unroll=unroll)
+            if settle:
+                settle()
+
+    def _table(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:
+        task, dtype = self._task, INT32 if node.dtype == BOOL else node.dtype
+        tables = []
+        for scope in scopes:
+            if (node, scope.ahead) not in self._tables:
+                self._tables[node, scope.ahead] = task.reserve_scratch(dtype, node.attr.size)
+            tables.append(task.scratch(dtype, self._tables[node, scope.ahead]))
+        for value, (nest, start, steps) in zip(node.args, node.attr.fills, strict=True):
+            for counters in self.turns(nest, [value], scopes):
+                position: Value | int = start
+                if counters:
+                    position = self._builder.const(start, INT64)
+                    for counter, step in zip(counters, steps, strict=True):
+                        position = _plus_multiple(position, counter, step)
+                for table, scope in zip(tables, scopes, strict=True):
+                    table.set(position, scope.known[value].cast(dtype))
+        return [table.start for table in tables]
+
+    def _reduction(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:
+        values = (self._sum if node.op == "loop_sum" else self._extremum)(node, scopes)
+        return values if node.depends & PAIR else [self._same_on_all_lanes(node, value) for value in values]
+
+    def _sum(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:
+        totals = [CompensatedSum(self._builder.const(0, node.dtype)) for _ in scopes]
+
+        def settle() -> None:
+            for total in totals:
+                total.settle()
+
+        term, factor = node.args
+        for _ in self.turns(node.attr, node.args, scopes, settle if node.attr.turns > 2 * _CHAIN else None):
+            for total, scope in zip(totals, scopes, strict=True):
+                total.add_products([(scope.known[term], scope.known[factor])])
+        return [total.value() for total in totals]
+
+    def _extremum(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:
+        largest_wins = node.op == "loop_amax"
+        cells = [Cell(self._builder.const(worst_value(node.dtype, largest_wins), node.dtype)) for _ in scopes]
+        for _ in self.turns(node.attr, node.args, scopes):
+            for cell, scope in zip(cells, scopes, strict=True):
+                best, value = cell.get(), scope.known[node.args[0]]
+                stays = (best >= value if largest_wins else best <= value) | ~best.equals(best)
+                cell.set(stays.where(best, value))
+        return [cell.get() for cell in cells]
