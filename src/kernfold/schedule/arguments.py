@@ -48,7 +48,9 @@ class ArgumentLayout:
         operands = "".join(
             "Q" if leaf.op == "array" else "d" if leaf.dtype in FLOATS else "q" for leaf in self._problem.operands
         )
-        return struct.Struct(f"={8 * self.first_operand}s{operands}{len(self._problem.results) + 1}Q{_SCRATCH_WORDS.size}x")
+        return struct.Struct(
+            f"={8 * self.first_operand}s{operands}{len(self._problem.results) + 1}Q{_SCRATCH_WORDS.size}x"
+        )
 
 
 def with_scratch(arguments: bytes, address: int, tasks: int) -> bytes:

@@ -4,9 +4,9 @@ from typing import Final
 
 from kernfold.problem import reductions
 from kernfold.schedule.accumulators.base import Accumulator, DenseStore
+from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator, SoftmaxSumAccumulator
 from kernfold.schedule.accumulators.extremum import ExtremumAccumulator
 from kernfold.schedule.accumulators.kmin import KMinAccumulator
-from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator, SoftmaxSumAccumulator
 from kernfold.schedule.accumulators.products import ProductAccumulator
 from kernfold.schedule.accumulators.sums import SumAccumulator
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from kernfold.formula import scalars
 from kernfold.formula.dtypes import INT64
 from kernfold.formula.loops import Nest
 from kernfold.formula.node import Node
-from kernfold.formula.scalars import WIDEST_UNROLLED
 from kernfold.problem.reductions import Reduction
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, NewCell, Value, Variable
@@ -65,7 +65,7 @@ class PerComponent(Generic[State]):
 
     def __init__(self, task: Task, width: int, create: Callable[[NewCell], State]) -> None:
         self._task, self._width, self._create = task, width, create
-        self._unrolled = [create(Cell) for _ in range(width)] if width <= WIDEST_UNROLLED else None
+        self._unrolled = [create(Cell) for _ in range(width)] if width <= scalars.WIDEST_UNROLLED else None
         self._banks: list[Slots] = []
         if self._unrolled is None:
             initial: list[Value] = []
