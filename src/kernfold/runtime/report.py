@@ -2,7 +2,6 @@
 
 from kernfold.runtime.launch import Launch
 from kernfold.schedule.body import body_of
-from kernfold.schedule.plan import BLOCK
 
 
 def describe(launch: Launch) -> str:
@@ -16,7 +15,7 @@ def describe(launch: Launch) -> str:
         "pairs": f"{plan.batches:,} x {extent.rows:,} kept x {extent.cols:,} reduced = {pairs:.3g}",
         "back end": launch.describe_device(),
         "tiles": f"{schedule.lanes} lanes x {schedule.rows_per_lane} rows each, "
-        f"{schedule.chunk} of a block's {BLOCK} columns a step, {columns}",
+        f"{schedule.chunk} of a block's {schedule.block} columns a step, {columns}",
         "tasks": f"{plan.tasks:,} = {plan.batches:,} batches x {plan.row_blocks:,} row blocks x "
         f"{plan.splits:,} column splits{merged}",
         "pruning": "none: every pair is visited",

@@ -87,7 +87,7 @@ class Evaluator:
         if op == "step":
             return _plus_multiple(args[0], args[1], node.attr)
         if op in ("quotient", "modulo"):
-            return args[0] / node.attr if op == "quotient" else args[0] % node.attr
+            return b.op("div" if op == "quotient" else "rem", args[0], node.attr)
         if op in ("cast", "rounded"):
             return args[0].cast(node.dtype)
         return b.op(op, *args)

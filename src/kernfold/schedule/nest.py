@@ -74,16 +74,16 @@ class _Nest:
         self._columns = kind(task, body, self._evaluator, self._row_values)
         checks = [_is_normal(self._row_values[factor]) for factor in body.folded_factors]
         may_be_fast = reduce(Value.__and__, checks) if checks else None
-        chunk = task.schedule.chunk
+        chunk, longest = task.schedule.chunk, task.schedule.block
 
         for first in b.loop(task.start, task.stop, self._columns.length):
             count = (task.stop - first).at_most(self._columns.length).cast(INT32)
             self._columns.prepare(first)
             fast_count = count if may_be_fast is None else may_be_fast.where(count, 0)
-            # Chunks go in whole blocks, which keeps the bounds of the innermost loop constant.
+            # Chunks go in multiples of `BLOCK`, which mostly keeps the bounds of the innermost loop constant.
             in_blocks = fast_count & -BLOCK if chunk > 1 else fast_count
-            for block in b.loop(0, in_blocks, BLOCK):
-                length = BLOCK if chunk > 1 else (in_blocks - block).at_most(BLOCK)
+            for block in b.loop(0, in_blocks, longest):
+                length = BLOCK if chunk > 1 and longest == BLOCK else (in_blocks - block).at_most(longest)
                 for offset in b.loop(0, length, chunk):
                     self._absorb(first, block + offset, chunk, body.fast_per_pair, body.fast)
                 self._settle()

@@ -14,6 +14,8 @@ from kernfold.schedule.body import Body, body_of, words
 
 # Terms added plainly before a compensated step: at worst 31 roundings, under 16 eps.
 BLOCK: Final = 32
+# A longer block is added as up to this many chains of this many terms, which rounds no more often.
+CHAIN: Final = 16
 
 _MAX_PARTIAL_BYTES: Final = 64 << 20
 # Instructions in one step of a formula with loops.
@@ -68,6 +70,7 @@ class Schedule:
     chunk: int  # columns evaluated together
     tile: int  # columns staged in shared memory at once; 0 reads them where they are
     longest_register_list: int  # a longer kmin list lives in memory
+    block: int = BLOCK  # columns between compensated steps; only plain sums may take more than `BLOCK`
     branch_free: bool = False  # the inner loop, which then gains more from registers than from resident threads
     split: bool = False  # tasks leave partial results, which a second kernel merges
     batch_rank: int = 1
@@ -197,7 +200,7 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
         yield from filter(scratch_fits, (schedule(4 * _WARP, rows) for rows in rows_per_lane))
     else:
         if only_adds and most_rows >= 8 and column_bytes <= 16:
-            yield schedule(*_GPU_LIGHT_SUM)
+            yield replace(schedule(*_GPU_LIGHT_SUM), block=CHAIN * CHAIN)
         yield schedule(4 * _WARP, _largest_power_of_two(most_rows, 4))
     yield schedule(_WARP, 1)
 

@@ -114,7 +114,7 @@ class Accumulator:
         raise NotImplementedError
 
     def settle(self) -> None:
-        """Called after at most `BLOCK` columns, and before saving or finishing."""
+        """Called after at most a block of columns, and before saving or finishing."""
 
     def save(self) -> None:
         """Leave the state in the task's record."""

@@ -3,7 +3,8 @@
 from functools import partial
 
 from kernfold.schedule.accumulators.base import Accumulator, Chunk, PerComponent
-from kernfold.schedule.compensated import CompensatedSum
+from kernfold.schedule.compensated import CompensatedSum, plus_products
+from kernfold.schedule.plan import BLOCK, CHAIN
 
 
 def merge_unroll(values: int) -> int:
@@ -17,7 +18,12 @@ class SumAccumulator(Accumulator):
 
     def absorb(self, chunk: Chunk) -> None:
         for component, (terms, factors) in chunk.components(0, 1):
-            self._sums[component].add_products(zip(terms, factors, strict=True))
+            total, pairs = self._sums[component], list(zip(terms, factors, strict=True))
+            if self.task.schedule.block == BLOCK:
+                total.add_products(pairs)
+                continue
+            for start in range(0, len(pairs), CHAIN):
+                total.add(plus_products(terms[start] * factors[start], pairs[start + 1 : start + CHAIN]))
 
     def settle(self) -> None:
         for _, total in self._sums:
