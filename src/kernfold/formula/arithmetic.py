@@ -17,9 +17,9 @@ from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from kernfold.formula import node as graph
+from kernfold.formula.constants import ANY_ORDER
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, INT32
 from kernfold.formula.node import COMPARISONS, PAIR, PLUMBING, Node, apply
-from kernfold.formula.scalars import ANY_ORDER
 
 LOG2_E: Final = math.log2(math.e)
 

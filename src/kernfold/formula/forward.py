@@ -8,6 +8,7 @@ from functools import partial, reduce
 
 from kernfold.formula import matrices, tensors
 from kernfold.formula import node as graph
+from kernfold.formula.constants import add_in_any_order
 from kernfold.formula.dtypes import BOOL, FLOATS
 from kernfold.formula.node import PAIR, Node, Shape, apply
 from kernfold.formula.reverse import Seed, adjoints, partials, product, winner
@@ -42,8 +43,8 @@ def _either(left: Node | None, right: Node | None) -> Node | None:
 
 def _add(left: Tangent, right: Tangent, dtype: str) -> Tangent:
     if left.guard is right.guard:
-        return Tangent(Tangent(left.value).term(dtype) + Tangent(right.value).term(dtype), left.guard)
-    return Tangent(left.term(dtype) + right.term(dtype), _either(left.guard, right.guard))
+        return Tangent(add_in_any_order(Tangent(left.value).term(dtype), Tangent(right.value).term(dtype)), left.guard)
+    return Tangent(add_in_any_order(left.term(dtype), right.term(dtype)), _either(left.guard, right.guard))
 
 
 def _selected(node: Node, taken: Tangent | None, other: Tangent | None) -> Tangent | None:

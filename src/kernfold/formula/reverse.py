@@ -8,6 +8,7 @@ from functools import partial
 
 from kernfold.formula import matrices, tensors
 from kernfold.formula import node as graph
+from kernfold.formula.constants import add_in_any_order
 from kernfold.formula.dtypes import BOOL, FLOATS
 from kernfold.formula.node import Node, Shape, apply
 from kernfold.formula.ops import OPS, Factors
@@ -83,7 +84,7 @@ def _add(left: Adjoint, right: Adjoint, of: Node) -> Adjoint:
     guard = None
     if left.guard is not None and right.guard is not None:
         guard = left.guard if left.guard is right.guard else apply("or", left.guard, right.guard)
-    return Adjoint(left.outer, left.term(of.shape, of.dtype) + right.term(of.shape, of.dtype), guard)
+    return Adjoint(left.outer, add_in_any_order(left.term(of.shape, of.dtype), right.term(of.shape, of.dtype)), guard)
 
 
 def _unbroadcast(adjoint: Adjoint, user: Node, shape: Shape) -> Adjoint:

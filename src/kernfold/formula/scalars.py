@@ -14,6 +14,8 @@ from typing import Final, NamedTuple
 
 from kernfold.formula import indexing, loops, matrices
 from kernfold.formula import node as graph
+from kernfold.formula.constants import ANY_ORDER, scalar
+from kernfold.formula.dtypes import BOOL
 from kernfold.formula.loops import Contents, Fill, Index, Nest, Offset
 from kernfold.formula.node import COL, ROW, Axes, Node, Shape
 from kernfold.formula.tensors import REDUCTIONS, VIEWS
@@ -28,9 +30,6 @@ _LONGEST_CHAIN: Final = 8
 _CHEAP_OPS: Final = frozenset({"add", "sub", "mul", "neg", "cast", "detach"})
 _MOST_RECOMPUTED: Final = 3
 _JOINS: Final = frozenset({"concat", "pad"})
-
-# The attribute of an addition within a sum over an axis, whose rounding dense code leaves open too.
-ANY_ORDER: Final = "any order"
 
 
 class Element(NamedTuple):
@@ -72,10 +71,13 @@ def _given(value: Node) -> _Recipe:
 
 
 def _add_up(dtype: str, *terms: Node) -> Node:
+    if dtype == BOOL:
+        return reduce(lambda total, term: scalar("or", (total, term), None, BOOL), terms, graph.const(False, BOOL))
+    terms = tuple(term for term in terms if term.op != "const" or term.attr != 0)
     if not terms:
         return graph.const(0, dtype)
     if len(terms) <= _LONGEST_CHAIN:
-        return reduce(lambda total, term: graph.apply("add", total, term, attr=ANY_ORDER), terms)
+        return reduce(lambda total, term: scalar("add", (total, term), ANY_ORDER, dtype), terms)
     half = len(terms) // 2
     return _add_up(dtype, *terms[:half]) + _add_up(dtype, *terms[half:])
 
@@ -254,10 +256,8 @@ class _Scalariser:
             return _given(graph.const(0, node.dtype))
         needs = [self._ask_for(node, index, arg, indexing.unbroadcast(index, arg.shape)) for arg in node.args]
         if not is_wide(node):
-            return _Recipe(needs, lambda *args: graph.make(node.op, args, node.attr, (), node.dtype))
-        return _Recipe(
-            needs, lambda *args: _rounded(graph.make(node.op, [*map(_rounded, args)], node.attr, (), node.dtype))
-        )
+            return _Recipe(needs, lambda *args: scalar(node.op, args, node.attr, node.dtype))
+        return _Recipe(needs, lambda *args: _rounded(scalar(node.op, [*map(_rounded, args)], node.attr, node.dtype)))
 
 
 def scalarise(roots: Sequence[Node]) -> list[list[Node]]:
