@@ -8,7 +8,7 @@ import torch
 import kernfold as kf
 
 BANDWIDTH = 0.5
-NEIGHBOURS = 10
+FREQUENCY = 20.0
 
 
 def _matern(d2):
@@ -29,43 +29,71 @@ def _scores(d2):
     return -d2 / (2 * BANDWIDTH**2)
 
 
+def _product(work, x_i, y_j, b):
+    if work == "complex exponential":
+        return (1j * (FREQUENCY * (x_i * y_j).sum(-1))).exp() @ b
+    return KERNELS.get(work, KERNELS["Gaussian"])(((x_i - y_j) ** 2).sum(-1)) @ b
+
+
 @dataclass(frozen=True)
 class Job:
     """`must` and `aim` are targets for the peer's time over kernfold's."""
 
-    work: str  # a kernel's name, "log-sum-exp", "k-NN" or "gradients"
+    work: str  # a kernel's name, "complex exponential", "log-sum-exp", "k-NN" or "gradients"
     rows: int
     cols: int | None = None
     must: float | None = None
     aim: float | None = None
     peer: str = "pykeops"
     clustered: bool = False
+    dtype: torch.dtype = torch.float32
+    dimension: int = 3
+    columns: int = 1
+    neighbours: int = 10
+    batches: int | None = None
 
     def __str__(self):
         work = "Gaussian and gradients in x, y, b" if self.work == "gradients" else self.work
         size = f"N = {self.rows:,}" if self.cols is None else f"M = {self.rows:,}, N = {self.cols:,}"
-        return f"{work}, {size}{', clustered' if self.clustered else ''}"
+        details = {
+            "float64": self.dtype == torch.float64,
+            f"D = {self.dimension}": self.dimension != Job.dimension,
+            f"{self.columns} columns": self.columns != Job.columns,
+            f"k = {self.neighbours}": self.neighbours != Job.neighbours,
+            f"{self.batches} batches": self.batches,
+            size: True,
+            "clustered": self.clustered,
+        }
+        return ", ".join([work, *(text for text, applies in details.items() if applies)])
+
+    @property
+    def largest_error(self):
+        if self.work == "complex exponential":
+            # Its terms cancel, and the phase amplifies its own rounding.
+            return 2e-5
+        return 2e-6 if self.dtype == torch.float32 else 1e-14
 
     def inputs(self, device):
         generator = torch.Generator().manual_seed(0)
-        m, n = self.rows, self.cols or self.rows
-        x, y, b = (torch.rand(shape, generator=generator) for shape in ((m, 3), (n, 3), (n, 1)))
+        m, n, batch = self.rows, self.cols or self.rows, [self.batches] if self.batches else []
+        shapes = ((m, self.dimension), (n, self.dimension), (n, self.columns))
+        x, y, b = (torch.rand(*batch, *shape, generator=generator, dtype=self.dtype) for shape in shapes)
         if self.clustered:
             centres = torch.rand(20, 3, generator=generator)
             x, y = (0.03 * p + centres[torch.randint(20, (len(p),), generator=generator)] for p in (x, y))
+        if self.work == "complex exponential":
+            b = torch.complex(b, b.flip(0))
         return [tensor.to(device).requires_grad_(self.work == "gradients") for tensor in (x, y, b)]
 
-    def _product(self, d2, x, y, b):
-        if self.work != "gradients":
-            return [KERNELS[self.work](d2) @ b]
-        result = KERNELS["Gaussian"](d2) @ b
-        return [result, *torch.autograd.grad(result.sum(), (x, y, b))]
+    def _results(self, x_i, y_j, nearest, x, y, b):
+        if self.work in ("log-sum-exp", "k-NN"):
+            d2 = ((x_i - y_j) ** 2).sum(-1)
+            return [nearest(d2, self.neighbours, x.ndim - 1) if self.work == "k-NN" else _scores(d2).logsumexp(dim=1)]
+        result = _product(self.work, x_i, y_j, b)
+        return [result, *torch.autograd.grad(result.sum(), (x, y, b))] if self.work == "gradients" else [result]
 
     def kernfold(self, x, y, b):
-        d2 = ((kf.rows(x) - kf.cols(y)) ** 2).sum(-1)
-        if self.work == "log-sum-exp":
-            return [_scores(d2).logsumexp(axis=1)]
-        return [d2.kmin(NEIGHBOURS, axis=1)[1]] if self.work == "k-NN" else self._product(d2, x, y, b)
+        return self._results(kf.rows(x), kf.cols(y), lambda d2, k, axis: d2.kmin(k, axis)[1], x, y, b)
 
     def pykeops(self, x, y, b):
         import pykeops
@@ -73,17 +101,17 @@ class Job:
 
         # Left to itself, pykeops sends host tensors through a GPU if there is one.
         pykeops.config.gpu_available = x.is_cuda
-        d2 = ((LazyTensor(x[:, None, :]) - LazyTensor(y[None, :, :])) ** 2).sum(-1)
-        if self.work == "log-sum-exp":
-            return [_scores(d2).logsumexp(dim=1)]
-        return [d2.argKmin(NEIGHBOURS, dim=1)] if self.work == "k-NN" else self._product(d2, x, y, b)
+        x_i, y_j = LazyTensor(x[..., :, None, :]), LazyTensor(y[..., None, :, :])
+        return self._results(x_i, y_j, lambda d2, k, axis: d2.argKmin(k, dim=axis), x, y, b)
 
     def run_peer(self, x, y, b):
         return self.pykeops(x, y, b) if self.peer == "pykeops" else [_compiled_gaussian(x, y, b)]
 
     def error(self, results, x, y, b):
-        """The largest error on sampled points against float64, relative to the largest true value."""
-        x, y, b = (tensor.detach().double() for tensor in (x, y, b))
+        """The largest error on sampled points (of the last batch) against float64, relative to the largest value."""
+        if self.batches:
+            x, y, b, *results = (tensor[-1] for tensor in (x, y, b, *results))
+        x, y, b = (tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64)) for tensor in (x, y, b))
         samples = max(min(64, 2 * 10**7 // len(y)), 2)
         i, j = (torch.linspace(0, len(points) - 1, samples, device=x.device).long() for points in (x, y))
         d2 = ((x[i, None] - y) ** 2).sum(-1)
@@ -91,9 +119,9 @@ class Job:
         if self.work == "log-sum-exp":
             want = [_scores(d2).logsumexp(1)]
         elif self.work == "k-NN":
-            got, want = [d2.gather(1, got[0])], [d2.topk(NEIGHBOURS, largest=False).values]
+            got, want = [d2.gather(1, got[0])], [d2.topk(self.neighbours, largest=False).values]
         else:
-            want = [KERNELS.get(self.work, KERNELS["Gaussian"])(d2) @ b]
+            want = [_product(self.work, x[i, None], y, b)]
         if self.work == "gradients":
             got += [results[1][i], results[2][j], results[3][j]]
             want += _gaussian_gradients(x, y, b, i, j)
@@ -120,10 +148,11 @@ def _gaussian_for_torch_compile(x, y, b):
 _compiled_gaussian = torch.compile(_gaussian_for_torch_compile, dynamic=False)
 
 
-def _variants(size, must):
+def _variants(size, must, laplace=(None, None)):
     """The target for the Gaussian holds on other data, and for other kernels as far as their arithmetic allows."""
     odd = Job("Gaussian", size - size // 33, size + size // 17 + 1, must=must)
-    return [odd, Job("Gaussian", size, must=must, clustered=True), *(Job(name, size) for name in list(KERNELS)[1:])]
+    others = [Job("Laplace", size, None, *laplace), Job("Cauchy", size), Job("Matern 5/2", size)]
+    return [odd, Job("Gaussian", size, must=must, clustered=True), *others]
 
 
 SUITES = {
@@ -137,6 +166,9 @@ SUITES = {
         Job("gradients", 102_400, must=2.2, aim=3.5),
         Job("Gaussian", 512, 10_240_000, must=80, aim=200),
         *_variants(102_400, must=1.8),
+        Job("Gaussian", 102_400, must=1.2, aim=2, dtype=torch.float64),
+        Job("Matern 5/2", 102_400, must=1.2, aim=3, dimension=8, columns=16),
+        Job("k-NN", 2048, must=1.3, aim=3, neighbours=20, batches=64),
     ],
     "cpu": [
         Job("Gaussian", 20_480, must=12, aim=20),
@@ -145,7 +177,9 @@ SUITES = {
         Job("gradients", 10_000, must=10, aim=20),
         Job("k-NN", 20_480, must=3),
         Job("Gaussian", 100, must=4, aim=10),
-        *_variants(20_480, must=12),
+        *_variants(20_480, must=12, laplace=(4, 10)),
+        Job("Gaussian", 20_480, must=4, aim=10, dtype=torch.float64),
+        Job("complex exponential", 20_480, must=4, aim=10),
     ],
     "many-cores": [Job("Gaussian", 40_960, must=22, aim=40), Job("Gaussian", 40_960, peer="torch.compile")],
 }

@@ -18,7 +18,6 @@ from jobs import FIRST_CALL, SUITES
 
 import kernfold as kf
 
-LARGEST_ERROR = 2e-6
 # A peer is timed with its default settings, which are less accurate; this only catches a wrong job.
 LARGEST_PEER_ERROR = 1e-2
 
@@ -41,7 +40,7 @@ def median_seconds(call, device):
 def print_row(name, job, peer_seconds, seconds, peer_error, error):
     ratio = peer_seconds / seconds
     verdict = ""
-    if not (error <= LARGEST_ERROR and peer_error <= LARGEST_PEER_ERROR):
+    if not (error <= job.largest_error and peer_error <= LARGEST_PEER_ERROR):
         verdict = "WRONG"
     elif job.must and ratio < job.must:
         verdict = "SHORT"

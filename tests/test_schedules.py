@@ -1,0 +1,59 @@
+"""A schedule changes speed and the order of sums, and nothing else. Each is forced on a small problem in turn."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import as_numpy, assert_close, assert_same_derivatives, clouds, dense_sqdist, exact, lazy_sqdist, random
+
+from kernfold.runtime import launch
+from kernfold.runtime.dispatch import launch_for
+from kernfold.schedule.body import body_of
+from kernfold.schedule.plan import BLOCK, VectorUnit, choose_plan, gpu_schedules
+
+# Over one task of the largest schedule in rows, and over one of its tiles in columns.
+ROWS, COLS = 1555, 1700
+
+
+@pytest.fixture(params=[(0, 1), (0, 3), (1, 1), (1, 3)], ids=lambda pair: "option {}, {} splits".format(*pair))
+def forced(request, monkeypatch):
+    """The first or second of the schedules for the most rows, whole or split."""
+    option, splits = request.param
+
+    def forced_plan(problem, extent, machine):
+        plan = choose_plan(problem, extent, machine)
+        if isinstance(machine, VectorUnit):
+            schedule = choose_plan(problem, extent._replace(rows=(10**6, 1)[option]), machine).schedule
+        else:
+            schedule = [*gpu_schedules(body_of(problem))][:2][-option]
+        span = -(-extent.cols // (splits * BLOCK)) * BLOCK
+        count, row_blocks = -(-extent.cols // span), -(-extent.rows // schedule.rows_per_task)
+        schedule = replace(schedule, split=count > 1)
+        return plan._replace(schedule=schedule, row_blocks=row_blocks, splits=count, span=span)
+
+    launch_for.cache_clear()
+    monkeypatch.setattr(launch, "choose_plan", forced_plan)
+    yield
+    launch_for.cache_clear()
+
+
+@pytest.mark.parametrize(("width", "columns", "shrink"), [(3, 1, 1), (66, 67, 3)], ids=["narrow", "wide"])
+def test_values_and_gradients(width, columns, shrink, forced, device):
+    options = {"dtype": torch.float32, "device": device, "grad": True}
+    x, y = clouds(ROWS // shrink, COLS // shrink**2, width, **options)
+    v = random(len(y), columns, **options)
+    lazy, dense = -lazy_sqdist(x, y) / width, -dense_sqdist(x, y) / width
+    assert_same_derivatives(lazy.exp() @ v, dense.exp() @ exact(v), [x, y, v])
+    assert_same_derivatives(lazy.softmax(1) @ v, dense.softmax(1) @ exact(v), [x, y, v])
+
+
+@pytest.mark.parametrize("k", [3, 40])
+def test_nearest_neighbours_with_ties(k, forced, device):
+    x, y = ((16 * points).round() for points in clouds(ROWS, COLS, dtype=torch.float32, device=device))
+    lazy, dense = lazy_sqdist(x, y), as_numpy(dense_sqdist(x, y))
+    order = np.argsort(dense, axis=1, kind="stable")[:, :k]
+    values, indices = lazy.kmin(k, axis=1)
+    assert_close(indices, order)
+    assert_close(values, np.take_along_axis(dense, order, axis=1))
+    assert_close(lazy.argmin(1), order[:, 0])
