@@ -12,9 +12,14 @@ from kernfold.formula.ops import OPS
 SPECIALS = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1e-42, 1e30, -1e30, INF, -INF, NAN]
 
 
-def test_every_primitive_has_a_program():
-    internal = {"rsqrt_or_zero", "shifted_exp", "exactly", "detach", "round_to_float16", "round_to_bfloat16"}
-    assert set(ELEMENTWISE) == set(OPS) - internal
+def test_every_public_primitive_is_in_a_program():
+    x, y = clouds(2, 3)
+    pending, used = [program(kf.rows(x), kf.cols(y))._term for program in ELEMENTWISE.values()], set()
+    while pending:
+        term = pending.pop()
+        used.add(term.step[0])
+        pending += term.args
+    assert {name for name, op in OPS.items() if op.manual} <= used
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE)
@@ -24,51 +29,19 @@ def test_values_and_gradients(name, device, dtype):
     dense = ELEMENTWISE[name](exact(x)[:, None], exact(y)[None])
     assert lazy.shape == dense.shape and lazy.dtype == dtype
     assert_close(lazy.dense(), dense)
-    assert_same_derivatives(lazy.sum(axis=1), dense.sum(1), [x, y], order=2 if dtype == torch.float64 else 1)
+    # torch's own second derivatives of lgamma and sinc have few digits. test_functions.py checks them closely.
+    tolerance = 1e-4 if name == "special" else None
+    assert_same_derivatives(lazy.sum(axis=1), dense.sum(1), [x, y], 2 if dtype == torch.float64 else 1, tolerance)
 
 
-def _error_in_eps(function, reference, values, device):
-    got = as_numpy(function(kf.cols(torch.as_tensor(values, device=device))).dense())[0]
-    want = reference(values.astype(np.longdouble))
-    return np.abs((got - want) / want) / np.finfo(values.dtype).eps
-
-
+@pytest.mark.parametrize("exponent", [0.3, -9.1, 100.0, 7, -2.5, 64])
 @pytest.mark.parametrize("precision", [np.float32, np.float64])
-class TestErrorBounds:
-    """The bounds that docs/accuracy.md states."""
-
-    def test_exp(self, precision, device):
-        limits = np.log([np.finfo(precision).tiny * 1.001, np.finfo(precision).max / 1.001])
-        x = np.concatenate([np.linspace(*limits, 100_001), np.linspace(-1, 1, 100_001)]).astype(precision)
-        assert (_error_in_eps(kf.exp, np.exp, x, device) <= 3 + np.abs(x)).all()
-
-    def test_log(self, precision, device):
-        info = np.finfo(precision)
-        x = np.concatenate([np.geomspace(info.smallest_subnormal, info.max / 2, 100_000), np.linspace(0.5, 2, 99_999)])
-        assert _error_in_eps(kf.log, np.log, x.astype(precision), device).max() <= 2
-
-    @pytest.mark.parametrize("name", ["sin", "cos"])
-    def test_sine_and_cosine(self, precision, device, name):
-        near_zeros = np.arange(1, 50_000) * np.pi / 2
-        x = np.concatenate([np.linspace(-50, 50, 100_000), np.geomspace(1e-30, 1e30, 100_000), near_zeros])
-        assert _error_in_eps(getattr(kf, name), getattr(np, name), x.astype(precision), device).max() <= 3
-
-    @pytest.mark.parametrize("exponent", [0.3, -0.7, 2.25, -9.1, 100.0])
-    def test_power(self, precision, device, exponent):
-        octaves = 0.98 * np.finfo(precision).maxexp / max(abs(exponent), 1)
-        x = (2 ** np.linspace(-octaves, octaves, 100_000)).astype(precision)
-        error = _error_in_eps(lambda v: v**exponent, lambda v: v ** precision(exponent), x, device)
-        assert error.max() <= 3 + abs(exponent)
-
-
-@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sin", "cos", "abs"])
-def test_special_values_of_functions(name, device, dtype):
-    x = torch.tensor(SPECIALS, dtype=dtype, device=device)
-    zero = torch.zeros(2, dtype=dtype, device=device)
-    lazy = getattr(kf, name)(kf.rows(x) - kf.cols(zero))
-    want = getattr(torch, name)(exact(x)).to(dtype)
-    assert_close(lazy.dense()[:, 0], want)
-    assert_close(lazy.sum(axis=1), 2 * want)
+def test_powers_over_the_whole_range(precision, device, exponent):
+    info = np.finfo(precision)
+    octaves = 0.98 * info.maxexp / max(abs(exponent), 1)
+    x = (2 ** np.linspace(-octaves, octaves, 100_000)).astype(precision)
+    got = as_numpy((kf.cols(torch.as_tensor(x, device=device)) ** exponent).dense())[0]
+    assert np.abs(got / x.astype(np.longdouble) ** precision(exponent) - 1).max() <= (3 + abs(exponent)) * info.eps
 
 
 @pytest.mark.parametrize("function", [operator.pow, operator.truediv, operator.lt, operator.ge, operator.ne])
@@ -120,7 +93,7 @@ def test_equal_products_cancel_in_comparisons_and_dense_output(device, dtype):
     assert torch.equal(cross.dense(), -cross.dense().T)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sin", "cos"])
+@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sin", "tanh", "lgamma"])
 def test_functions_of_a_parameter_a_row_and_a_column(name, device):
     x, y = (points[:, 0] for points in clouds(70, 9, device=device, grad=True))
 

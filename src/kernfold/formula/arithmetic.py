@@ -8,11 +8,11 @@ one, for sums, changes a term by a few roundings, which the accuracy contract al
 - factors that are the same for all pairs are multiplied together once, a divisor as its reciprocal;
 - divisions and roots may be off by 2 units in the last place.
 
-A few roundings can push a difference below 0, so a root, logarithm or power of one takes its exact form.
+A few roundings can push a difference below 0, so a root, logarithm or power of one takes its exact form. So does
+any argument of a step, or of a function whose domain has other ends.
 A node's form depends on nothing but the nodes under it, so a gradient pass recomputes a value bit for bit.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
@@ -20,13 +20,14 @@ from kernfold.formula import node as graph
 from kernfold.formula.constants import ANY_ORDER
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, INT32
 from kernfold.formula.node import COMPARISONS, PAIR, PLUMBING, Node, apply
-
-LOG2_E: Final = math.log2(math.e)
+from kernfold.formula.ops import OPS, Argument
+from kernfold.formula.ops.elementary import LOG2_E
+from kernfold.formula.ops.record import Lowering
 
 # `moderate_div` is a cheaper `rough_div`, for a numerator that stays normal when multiplied or divided by this.
 MODERATE: Final = 2.0**64
 
-_ON_BOOLEANS: Final = {"add": "or", "mul": "and"}
+_ON_BOOLEANS: Final = {"add": "or", "maximum": "or", "at_least": "or", "mul": "and", "minimum": "and", "at_most": "and"}
 
 
 class Scaled(NamedTuple):
@@ -90,9 +91,13 @@ def _instructions(node: Node, args: Sequence[Node], fast: bool) -> Node:
     if first.dtype == BOOL and op not in ("where", "cast"):
         if op in COMPARISONS:
             return apply(op, *(graph.cast(arg, INT32) for arg in args))
-        return first if op == "abs" else apply(_ON_BOOLEANS.get(op, op), *args)
-    if op in ("exactly", "detach"):
-        return first
+        if op == "abs":
+            return first
+        op = _ON_BOOLEANS.get(op, op)
+    if op in OPS and (expansion := OPS[op].expansion):
+        return expansion(Lowering(node.attr, fast), *args)
+    if op == "not" and node.dtype != BOOL:
+        return apply("xor", first, -1)
     if op in ("add", "sub"):
         may_fuse = node.dtype in FLOATS and (fast or node.attr == ANY_ORDER)
         return _fused_add(op, *args) if may_fuse else apply(op, *args)
@@ -102,25 +107,21 @@ def _instructions(node: Node, args: Sequence[Node], fast: bool) -> Node:
         return _power(first, node.attr, fast)
     if op == "rsqrt_or_zero":
         return apply("where", apply("eq", first, 0), 0, _power(first, -0.5, fast))
-    if op == "exp":
-        return apply("exp2", first * LOG2_E)
-    if op == "shifted_exp":
-        return apply("exp2", (first - args[1]) * LOG2_E)
+    if op == "rsqrt":
+        return _power(first, -0.5, fast)
     return graph.make(op, args, node.attr, (), node.dtype)
 
 
-def _is_a_step(node: Node) -> bool:
-    """Whether the least change of an argument can change the result by a whole unit."""
-    is_rounding = node.op in ("round_to_float16", "round_to_bfloat16")
-    return is_rounding or node.op in COMPARISONS or (node.op == "cast" and node.dtype not in FLOATS)
+def _needs(node: Node) -> Argument:
+    if node.op == "cast":
+        return Argument.ANY if node.dtype in FLOATS else Argument.EXACT
+    if node.op == "fixed_power" and node.attr % 1:
+        return Argument.RIGHT_SIGN
+    return OPS[node.op].argument if node.op in OPS else Argument.ANY
 
 
 def _is_square(node: Node) -> bool:
     return (node.op == "fixed_power" and node.attr % 2 == 0) or (node.op == "mul" and node.args[0] is node.args[1])
-
-
-def _is_undefined_below_zero(node: Node) -> bool:
-    return node.op in ("sqrt", "rsqrt_or_zero", "log", "pow") or (node.op == "fixed_power" and node.attr % 1 != 0)
 
 
 class Arithmetic:
@@ -135,11 +136,11 @@ class Arithmetic:
         for node in graph.walk(roots):
             exact = _instructions(node, [self._exact[arg] for arg in node.args], False) if node.args else node
             self._exact[node] = exact
-            if not node.args or node.depends & PAIR != PAIR or node.op == "exactly" or _is_a_step(node):
+            if not node.args or node.depends & PAIR != PAIR or (needs := _needs(node)) is Argument.EXACT:
                 self._fast[node] = Scaled(exact)
                 continue
             args = [self._fast[arg] for arg in node.args]
-            if _is_undefined_below_zero(node) and node.args[0] in unsure_of_sign:
+            if needs is Argument.RIGHT_SIGN and node.args[0] in unsure_of_sign:
                 args[0] = Scaled(self._exact[node.args[0]])
             self._fast[node] = self._lower_fast(node, args)
             if _is_square(node) or node.op == "exp" or (node.op == "add" and never_negative.issuperset(node.args)):

@@ -26,6 +26,8 @@ class Tangent:
     guard: Node | None = None
 
     def times(self, factors: Sequence[Node]) -> Tangent:
+        if factors and factors[0].dtype == BOOL:
+            return self.restricted(factors[0]).times(factors[1:])
         # The factors are multiplied first: their product serves every direction.
         return Tangent(product(reduce(product, factors, None), self.value), self.guard)
 

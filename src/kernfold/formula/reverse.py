@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,7 +35,9 @@ class Adjoint:
     inner: Node | None = None
     guard: Node | None = None
 
-    def times(self, factors: Iterable[Node], summed_axis: int) -> Adjoint:
+    def times(self, factors: Sequence[Node], summed_axis: int) -> Adjoint:
+        if factors and factors[0].dtype == BOOL:
+            return self.restricted(factors[0]).times(factors[1:], summed_axis)
         outer, inner = self.outer, self.inner
         for factor in factors:
             if self.guard is None and factor.size == 1 and not factor.depends & summed_axis:
@@ -64,8 +66,7 @@ def partials(node: Node) -> Sequence[Factors | None]:
     """Those of an elementwise node, one for each argument."""
     if node.op not in OPS:
         raise NotImplementedError(f"The operation `{node.op}` has no derivative rule.")
-    rule = OPS[node.op].partials
-    return rule(node, *node.args) if rule else [None] * len(node.args)
+    return OPS[node.op].partials(node, *node.args)
 
 
 def winner(extremum: Node) -> Node:

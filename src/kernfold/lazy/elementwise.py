@@ -1,75 +1,222 @@
 """The elementwise functions, as `kf.exp` and the like."""
 
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any
 
 from kernfold.lazy import terms
 from kernfold.lazy.array import OVERRIDES, LazyArray
+from kernfold.lazy.catalogue import FUNCTIONS
+from kernfold.lazy.foreign import foreign_functions
 from kernfold.lazy.operators import unwrap
 
-__all__ = ["abs", "cos", "exp", "log", "sin", "sqrt", "where"]
+__all__ = [
+    "abs",
+    "acos",
+    "acosh",
+    "add",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "ceil",
+    "clip",
+    "copysign",
+    "cos",
+    "cosh",
+    "divide",
+    "equal",
+    "erf",
+    "erfc",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "floor_divide",
+    "greater",
+    "greater_equal",
+    "hypot",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "lgamma",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "matern",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "nextafter",
+    "not_equal",
+    "positive",
+    "pow",
+    "reciprocal",
+    "relu",
+    "remainder",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "signbit",
+    "sin",
+    "sinc",
+    "sinh",
+    "softplus",
+    "sqrt",
+    "square",
+    "subtract",
+    "tan",
+    "tanh",
+    "trunc",
+    "where",
+    "xlogy",
+]  # fmt: skip
 
 
-def _lazy(value: Any, name: str) -> LazyArray:
-    if not isinstance(value, LazyArray):
-        raise TypeError(f"{name} takes a lazy array, not a {type(value).__name__}. Start with kf.rows or kf.cols.")
-    return value
+def _operands(name: str, *operands: Any) -> list[Any]:
+    if not any(isinstance(operand, LazyArray) for operand in operands):
+        kind = type(operands[0]).__name__
+        raise TypeError(f"{name} takes a lazy array, not a {kind}. Start with kf.rows or kf.cols.")
+    return [unwrap(operand) for operand in operands]
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> LazyArray:
     """`if_true` where `condition` holds, else `if_false`. The branch not taken adds nothing to a gradient."""
-    operands = (condition, if_true, if_false)
-    _lazy(next((operand for operand in operands if isinstance(operand, LazyArray)), condition), "where")
-    return LazyArray(terms.elementwise("where", *map(unwrap, operands)))
+    return LazyArray(terms.elementwise("where", *_operands("where", condition, if_true, if_false)))
 
 
-def _function(name: str) -> Callable[[LazyArray], LazyArray]:
-    method: Callable[[LazyArray], LazyArray] = getattr(LazyArray, name)
+def clip(x: Any, min: Any = None, max: Any = None) -> LazyArray:  # noqa: A002
+    """`x`, raised to `min` and then lowered to `max`. Either may be None."""
+    return LazyArray(FUNCTIONS["clip"].build(*_operands("clip", x, min, max)))
+
+
+def round(x: LazyArray, decimals: int = 0) -> LazyArray:  # noqa: A001
+    """The nearest number with so many decimals. Halves go to the even one."""
+    return LazyArray(FUNCTIONS["round"].build(*_operands("round", x), decimals))
+
+
+def matern(d2: LazyArray, nu: float) -> LazyArray:
+    """The Matern kernel of a squared distance, for `nu` = 0.5, 1.5 or 2.5.
+
+    With s = sqrt(2 nu d2), it is exp(-s) times 1, 1 + s or 1 + s + s ** 2 / 3. Divide `d2` by the square of the length
+    scale first. The derivatives in the points that exist at distance 0, up to order 2 nu - 1, are exact there.
+    """
+    return LazyArray(FUNCTIONS["matern"].build(*_operands("matern", d2), nu))
+
+
+def _described(function: Any, name: str) -> None:
+    manual = FUNCTIONS[name].manual
+    function.__name__, function.__qualname__, function.__doc__ = name, name, f"{manual.call}: {manual.meaning}."
+
+
+def _unary(name: str) -> Callable[[LazyArray], LazyArray]:
+    build = FUNCTIONS[name].build
 
     def function(x: LazyArray) -> LazyArray:
-        return method(_lazy(x, name))
+        return LazyArray(build(x._term) if isinstance(x, LazyArray) else build(*_operands(name, x)))
 
-    function.__name__, function.__qualname__, function.__doc__ = name, name, method.__doc__
+    _described(function, name)
     return function
 
 
-abs = _function("abs")  # noqa: A001
-exp = _function("exp")
-log = _function("log")
-sqrt = _function("sqrt")
-sin = _function("sin")
-cos = _function("cos")
+def _binary(name: str) -> Callable[[Any, Any], LazyArray]:
+    build = FUNCTIONS[name].build
 
-# Each operator's method, the one for swapped operands, and its names in NumPy and torch.
-_OPERATORS: Final = [
-    ("add", "radd", "add"),
-    ("sub", "rsub", "sub subtract"),
-    ("mul", "rmul", "mul multiply"),
-    ("truediv", "rtruediv", "div divide true_divide truediv"),
-    ("pow", "rpow", "pow power"),
-    ("lt", "gt", "lt less"),
-    ("le", "ge", "le less_equal"),
-    ("gt", "lt", "gt greater"),
-    ("ge", "le", "ge greater_equal"),
-    ("eq", "eq", "eq"),
-    ("ne", "ne", "ne not_equal"),
-    ("and", "rand", "and bitwise_and logical_and"),
-    ("or", "ror", "or bitwise_or logical_or"),
-    ("xor", "rxor", "xor bitwise_xor logical_xor"),
-]
-_METHODS: Final = {
-    "__neg__": "neg negative",
-    "__pos__": "positive",
-    "__invert__": "invert bitwise_not logical_not",
-    "abs": "abs absolute",
-} | {name: name for name in ("exp", "log", "sqrt", "sin", "cos")}
+    def function(first: Any, second: Any, /) -> LazyArray:
+        return LazyArray(build(*_operands(name, first, second)))
+
+    _described(function, name)
+    return function
 
 
-def _operator(method: str, swapped: str) -> Callable[[Any, Any], Any]:
-    forward, backward = getattr(LazyArray, f"__{method}__"), getattr(LazyArray, f"__{swapped}__")
-    return lambda left, right: forward(left, right) if isinstance(left, LazyArray) else backward(right, left)
+abs = _unary("abs")  # noqa: A001
+acos = _unary("acos")
+acosh = _unary("acosh")
+asin = _unary("asin")
+asinh = _unary("asinh")
+atan = _unary("atan")
+atanh = _unary("atanh")
+bitwise_invert = _unary("bitwise_invert")
+ceil = _unary("ceil")
+cos = _unary("cos")
+cosh = _unary("cosh")
+erf = _unary("erf")
+erfc = _unary("erfc")
+exp = _unary("exp")
+exp2 = _unary("exp2")
+expm1 = _unary("expm1")
+floor = _unary("floor")
+isfinite = _unary("isfinite")
+isinf = _unary("isinf")
+isnan = _unary("isnan")
+lgamma = _unary("lgamma")
+log = _unary("log")
+log10 = _unary("log10")
+log1p = _unary("log1p")
+log2 = _unary("log2")
+logical_not = _unary("logical_not")
+negative = _unary("negative")
+positive = _unary("positive")
+reciprocal = _unary("reciprocal")
+relu = _unary("relu")
+rsqrt = _unary("rsqrt")
+sigmoid = _unary("sigmoid")
+sign = _unary("sign")
+signbit = _unary("signbit")
+sin = _unary("sin")
+sinc = _unary("sinc")
+sinh = _unary("sinh")
+softplus = _unary("softplus")
+sqrt = _unary("sqrt")
+square = _unary("square")
+tan = _unary("tan")
+tanh = _unary("tanh")
+trunc = _unary("trunc")
 
+add = _binary("add")
+atan2 = _binary("atan2")
+bitwise_and = _binary("bitwise_and")
+bitwise_left_shift = _binary("bitwise_left_shift")
+bitwise_or = _binary("bitwise_or")
+bitwise_right_shift = _binary("bitwise_right_shift")
+bitwise_xor = _binary("bitwise_xor")
+copysign = _binary("copysign")
+divide = _binary("divide")
+equal = _binary("equal")
+floor_divide = _binary("floor_divide")
+greater = _binary("greater")
+greater_equal = _binary("greater_equal")
+hypot = _binary("hypot")
+less = _binary("less")
+less_equal = _binary("less_equal")
+logaddexp = _binary("logaddexp")
+logical_and = _binary("logical_and")
+logical_or = _binary("logical_or")
+logical_xor = _binary("logical_xor")
+maximum = _binary("maximum")
+minimum = _binary("minimum")
+multiply = _binary("multiply")
+nextafter = _binary("nextafter")
+not_equal = _binary("not_equal")
+pow = _binary("pow")  # noqa: A001
+remainder = _binary("remainder")
+subtract = _binary("subtract")
+xlogy = _binary("xlogy")
 
-OVERRIDES.update({name: _operator(*methods) for *methods, names in _OPERATORS for name in names.split()})
-OVERRIDES.update({name: getattr(LazyArray, method) for method, names in _METHODS.items() for name in names.split()})
-OVERRIDES.update(where=where, square=lambda x: x**2)
+OVERRIDES.update(foreign_functions({name: globals()[name] for name in __all__}))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar, overload
 
 from kernfold.lazy import terms
+from kernfold.lazy.catalogue import FUNCTIONS
 from kernfold.lazy.terms import Term
 
 Lazy = TypeVar("Lazy", bound="Elementwise")
@@ -37,20 +38,25 @@ def _arithmetic(name: str, reflected: bool = False) -> _Binary:
     return lambda self, other: type(self)(terms.arithmetic(name, self._term, unwrap(other), reflected))
 
 
+def _described(method: Any, name: str) -> Any:
+    method.__name__, method.__doc__ = name, f"{FUNCTIONS[name].manual.meaning}."
+    return method
+
+
 def _binary(name: str, reflected: bool = False) -> _Binary:
+    build = FUNCTIONS[name].build
+
     def method(self: Lazy, other: Any) -> Lazy:
-        operands = (unwrap(other), self._term) if reflected else (self._term, unwrap(other))
-        return type(self)(terms.elementwise(name, *operands))
+        return type(self)(build(unwrap(other), self._term) if reflected else build(self._term, unwrap(other)))
 
-    return method
+    described: _Binary = _described(method, name)
+    return described
 
 
-def _unary(name: str, doc: str) -> _Unary:
-    def method(self: Lazy) -> Lazy:
-        return type(self)(terms.unary(name, self._term))
-
-    method.__name__, method.__doc__ = name, doc
-    return method
+def _unary(name: str) -> _Unary:
+    build = FUNCTIONS[name].build
+    described: _Unary = _described(lambda self: type(self)(build(self._term)), name)
+    return described
 
 
 class Elementwise:
@@ -65,26 +71,82 @@ class Elementwise:
     __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", reflected=True)
     __mul__, __rmul__ = _arithmetic("mul"), _arithmetic("mul", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("div"), _arithmetic("div", reflected=True)
-    __lt__, __gt__ = _binary("lt"), _binary("lt", reflected=True)
-    __le__, __ge__ = _binary("le"), _binary("le", reflected=True)
-    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
-    __and__ = __rand__ = _binary("and")
-    __or__ = __ror__ = _binary("or")
-    __xor__ = __rxor__ = _binary("xor")
-    __rpow__ = _binary("pow", reflected=True)
-    __neg__ = _unary("neg", "The negative.")
-    __abs__ = abs = _unary("abs", "The absolute value.")
-    exp = _unary("exp", "The exponential. A subnormal result may become 0.")
-    log = _unary("log", "The natural logarithm.")
-    sqrt = _unary("sqrt", "The square root. Its derivative at exactly 0 is taken as 0.")
-    sin = _unary("sin", "The sine.")
-    cos = _unary("cos", "The cosine.")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", reflected=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", reflected=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift"), _binary("bitwise_left_shift", reflected=True)
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift"), _binary("bitwise_right_shift", reflected=True)
+    __lt__, __gt__ = _binary("less"), _binary("greater")
+    __le__, __ge__ = _binary("less_equal"), _binary("greater_equal")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __and__ = __rand__ = _binary("bitwise_and")
+    __or__ = __ror__ = _binary("bitwise_or")
+    __xor__ = __rxor__ = _binary("bitwise_xor")
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
 
-    def __pos__(self) -> Self:
-        return self
+    abs = _unary("abs")
+    acos = _unary("acos")
+    acosh = _unary("acosh")
+    asin = _unary("asin")
+    asinh = _unary("asinh")
+    atan = _unary("atan")
+    atanh = _unary("atanh")
+    ceil = _unary("ceil")
+    cos = _unary("cos")
+    cosh = _unary("cosh")
+    erf = _unary("erf")
+    erfc = _unary("erfc")
+    exp = _unary("exp")
+    exp2 = _unary("exp2")
+    expm1 = _unary("expm1")
+    floor = _unary("floor")
+    isfinite = _unary("isfinite")
+    isinf = _unary("isinf")
+    isnan = _unary("isnan")
+    lgamma = _unary("lgamma")
+    log = _unary("log")
+    log10 = _unary("log10")
+    log1p = _unary("log1p")
+    log2 = _unary("log2")
+    logical_not = _unary("logical_not")
+    reciprocal = _unary("reciprocal")
+    relu = _unary("relu")
+    rsqrt = _unary("rsqrt")
+    sigmoid = _unary("sigmoid")
+    sign = _unary("sign")
+    signbit = _unary("signbit")
+    sin = _unary("sin")
+    sinc = _unary("sinc")
+    sinh = _unary("sinh")
+    softplus = _unary("softplus")
+    sqrt = _unary("sqrt")
+    square = _unary("square")
+    tan = _unary("tan")
+    tanh = _unary("tanh")
+    trunc = _unary("trunc")
 
-    def __invert__(self) -> Self:
-        return type(self)(terms.elementwise("not", self._term))
+    atan2 = _binary("atan2")
+    copysign = _binary("copysign")
+    floor_divide = _binary("floor_divide")
+    hypot = _binary("hypot")
+    logaddexp = _binary("logaddexp")
+    logical_and = _binary("logical_and")
+    logical_or = _binary("logical_or")
+    logical_xor = _binary("logical_xor")
+    maximum = _binary("maximum")
+    minimum = _binary("minimum")
+    nextafter = _binary("nextafter")
+    pow = _binary("pow")
+    remainder = _binary("remainder")
+    xlogy = _binary("xlogy")
 
-    def __pow__(self, exponent: Any) -> Self:
-        return type(self)(terms.power(self._term, unwrap(exponent)))
+    def round(self, decimals: int = 0) -> Self:
+        """The nearest number with so many decimals. Halves go to the even one."""
+        return type(self)(FUNCTIONS["round"].build(self._term, decimals))
+
+    def clip(self, min: Any = None, max: Any = None) -> Self:  # noqa: A002
+        """The values, raised to `min` and then lowered to `max`. Either may be None."""
+        return type(self)(FUNCTIONS["clip"].build(self._term, unwrap(min), unwrap(max)))
+
+    clamp = clip

@@ -20,7 +20,7 @@ from kernfold.lazy.layout import Layout, broadcast_layouts, plain_layout, points
 Step = tuple[str, str, Any]
 
 # Larger exponents are passed at run time.
-_LARGEST_FIXED_EXPONENT: Final = 64
+LARGEST_FIXED_EXPONENT: Final = 64
 _VERBS: Final = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "where": "select between"}
 _NUMBER_DTYPES: Final = {bool: BOOL, int: INT64, float: FLOAT64}
 _REAL_NUMBERS: Final = (int, float, np.integer, np.floating)
@@ -172,7 +172,7 @@ def _computing_dtype(name: str, dtype: str, place: Place) -> str:
     if takes is Takes.NUMBERS and dtype == BOOL:
         raise TypeError(f"`{name}` does not take booleans. Use ~ or ^, or convert with .astype.")
     if name == "pow" and dtype not in FLOATS:
-        raise TypeError("Integers take only fixed powers from 0 to 64. Convert the base with .astype('float64').")
+        raise TypeError(f"Cannot raise {dtype} to this power. Convert the base with .astype('float64').")
     return place.default_float() if takes is Takes.FLOATS and dtype not in FLOATS else dtype
 
 
@@ -219,7 +219,7 @@ def arithmetic(name: str, term: Term, other: Any, reflected: bool = False) -> Te
 
 def power(base: Term, exponent: Any) -> Term:
     is_number = isinstance(exponent, _REAL_NUMBERS)
-    if not (is_number and abs(exponent) <= _LARGEST_FIXED_EXPONENT and float(2 * exponent).is_integer()):
+    if not (is_number and abs(exponent) <= LARGEST_FIXED_EXPONENT and float(2 * exponent).is_integer()):
         return elementwise("pow", base, exponent)
     dtype = base.dtype
     if dtype not in FLOATS or isinstance(exponent, np.generic):

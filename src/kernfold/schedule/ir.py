@@ -6,16 +6,19 @@ else *uniform*. Loop bounds are uniform. A pointer's dtype is that of its target
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple, Protocol, TypeVar
 
 from kernfold.formula.dtypes import BOOL, INT32, INT64, as_python
 from kernfold.formula.node import COMPARISONS
 
 # Integers that exist in memory alone. Loading one gives an int32.
 SMALL_INTEGERS: Final = frozenset({"int8", "uint8", "int16", "uint16"})
+
+
+Built = TypeVar("Built")
 
 
 class Ref(NamedTuple):
@@ -70,6 +73,14 @@ class Kernel(NamedTuple):
     argument_count: int
     wants_registers: bool  # rather than many resident threads
     scratch_bytes: int
+    body: list[Statement]
+
+
+class Subroutine(NamedTuple):
+    """A function of varying values, which the CPU compiles once for all its calls."""
+
+    parameters: tuple[Ref, ...]
+    result: Ref
     body: list[Statement]
 
 
@@ -224,6 +235,7 @@ class Builder:
         self._block = self.body
         self._library = library
         self._count = 0
+        self._built: dict[Hashable, Any] = {}
 
     def _fresh(self, dtype: str, varying: bool) -> Ref:
         self._count += 1
@@ -253,6 +265,18 @@ class Builder:
     def call(self, function: str, *args: Value) -> Value:
         """An LLVM intrinsic or a CUDA maths function, named without its type, whose arguments are of its own dtype."""
         return self.define("call", args, args[0].dtype, attr=function)
+
+    def once(self, key: Hashable, build: Callable[[], Built]) -> Built:
+        """What `build` gave for `key` earlier in this block, or else what it gives now."""
+        key = (id(self._block), key)
+        if key not in self._built:
+            self._built[key] = build()
+        built: Built = self._built[key]
+        return built
+
+    def parameter(self, dtype: str) -> Value:
+        """One of a subroutine."""
+        return Value(self, self._fresh(dtype, True))
 
     def argument(self, word: int, dtype: str = INT64) -> Value:
         """Word `word` of the arguments, as an int64, a float64 or a pointer."""

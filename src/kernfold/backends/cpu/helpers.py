@@ -10,9 +10,13 @@ STORED: Final = ELEMENT | {BOOL: "i8", "int8": "i8", "uint8": "i8", "int16": "i1
 MANGLED: Final = {INT32: "i32", INT64: "i64", FLOAT32: "f32", FLOAT64: "f64"}
 
 
+def _indented(lines: Sequence[str]) -> str:
+    return "\n".join(line if line.endswith(":") else f"  {line}" for line in lines)
+
+
 def task_function(name: str, lines: Sequence[str]) -> str:
     """`name(arguments, next, tasks, quota)` takes up to `quota` task numbers from the shared counter `next`."""
-    body = "\n".join(line if line.endswith(":") else f"  {line}" for line in lines)
+    body = _indented(lines)
     return f"""
 define internal fastcc void @{name}.task(ptr noalias readonly %arguments, i64 %task) #0 {{
 entry:
@@ -73,34 +77,8 @@ def scatter(dtype: str, lanes: int) -> tuple[str, str]:
     )
 
 
-def library_call(function: str, lanes: int) -> tuple[str, str]:
-    """The name and text of a function that calls the C library's `function` on each lane of a float64 vector.
-
-    The call goes through a pointer, as the loader reserves no room for the table that a direct call would need.
-    """
-    name, kind = f"each.{function}", f"<{lanes} x double>"
-    return (
-        name,
-        f"""
-declare double @{function}(double)
-@{function}.address = internal global ptr @{function}
-define internal fastcc {kind} @{name}({kind} %x) #0 {{
-entry:
-  %function = load volatile ptr, ptr @{function}.address
-  br label %turn
-turn:
-  %lane = phi i32 [0, %entry], [%next, %turn]
-  %before = phi {kind} [%x, %entry], [%after, %turn]
-  %argument = extractelement {kind} %before, i32 %lane
-  %value = call double %function(double %argument)
-  %after = insertelement {kind} %before, double %value, i32 %lane
-  %next = add i32 %lane, 1
-  %again = icmp ult i32 %next, {lanes}
-  br i1 %again, label %turn, label %done
-done:
-  ret {kind} %after
-}}""",
-    )
+def subroutine(signature: str, lines: Sequence[str]) -> str:
+    return f"\ndefine internal fastcc {signature} #0 {{\nentry:\n{_indented(lines)}\n}}"
 
 
 def footer(vector_bits: int) -> str:

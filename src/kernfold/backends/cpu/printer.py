@@ -10,7 +10,7 @@ from kernfold.backends.cpu import helpers
 from kernfold.backends.cpu.helpers import ELEMENT, MANGLED, STORED
 from kernfold.backends.cpu.target import CpuTarget
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, ITEMSIZE
-from kernfold.schedule.ir import SMALL_INTEGERS, Do, Kernel, Loop, Ref, Statement, When, statements
+from kernfold.schedule.ir import SMALL_INTEGERS, Do, Kernel, Loop, Ref, Statement, Subroutine, When, statements
 
 _FLOAT_BINARY: Final = {
     "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv",
@@ -59,7 +59,13 @@ class _Function:
         self._lines: list[str] = []
         self._count = 0
         self._block(kernel.body)
-        self.text = helpers.task_function(kernel.name, self._cells + self._lines)
+        self.lines = self._cells + self._lines
+
+    def _subroutine(self, name: str, routine: Subroutine) -> str:
+        lines = _Function(Kernel(name, self._lanes, 0, False, 0, routine.body), self._declarations).lines
+        parameters = ", ".join(self._typed(parameter, True) for parameter in routine.parameters)
+        signature = f"{self._type(routine.result.dtype, True)} @{name}({parameters})"
+        return helpers.subroutine(signature, [*lines, f"ret {self._typed(routine.result, True)}"])
 
     def _type(self, dtype: str, varying: bool) -> str:
         element = ELEMENT.get(dtype, "ptr")
@@ -222,9 +228,11 @@ class _Function:
             return self._cast(first, result)
         if op in ("fraction", "scale_or_zero"):
             return self._avx512(do, result)
-        if op == "library_call":
-            name, self._declarations[do.attr] = helpers.library_call(do.attr, self._lanes)
-            return f"call fastcc {kind} @{name}({self._typed(first, varying)})"
+        if op == "subroutine":
+            name, build = do.attr
+            if name not in self._declarations:
+                self._declarations[name] = self._subroutine(name, build())
+            return f"call fastcc {kind} @{name}({', '.join(self._typed(arg, True) for arg in do.args)})"
         return self._arithmetic(do, result)
 
     def _arithmetic(self, do: Do, result: Ref) -> str:
@@ -251,6 +259,6 @@ class _Function:
 
 def print_module(kernels: Sequence[Kernel], target: CpuTarget) -> str:
     declarations: dict[str, str] = {}
-    functions = [_Function(kernel, declarations).text for kernel in kernels]
+    functions = [helpers.task_function(kernel.name, _Function(kernel, declarations).lines) for kernel in kernels]
     footer = helpers.footer(8 * target.unit.vector_bytes)
     return "\n".join([f'target triple = "{target.triple}"', *functions, *declarations.values(), footer])

@@ -1,5 +1,6 @@
-"""Operations that the GPU does faster than CUDA's own versions."""
+"""The GPU's maths functions: CUDA's own, and those that it can do faster."""
 
+from collections.abc import Callable
 from typing import Final
 
 from kernfold.backends.portable import PORTABLE
@@ -8,6 +9,19 @@ from kernfold.formula.dtypes import FLOAT32, INT32
 from kernfold.schedule.ir import Library, Value
 
 _TOP_EXPONENT_BIT: Final = 1 << 30
+# Each operation, and its name in CUDA.
+_CUDA_NAMES: Final = {"precise_exp": "exp", "capped": "fmin"} | {
+    name: name
+    for names in (
+        "expm1 log2 log10 log1p sinh cosh tanh asinh acosh atanh erf erfc lgamma",
+        "tan sinpi cospi asin acos atan atan2 hypot fmod",
+    )
+    for name in names.split()
+}
+
+
+def _calling(function: str) -> Callable[..., Value]:
+    return lambda *args: args[0].builder.call(function, *args)
 
 
 def _moderate_div(numerator: Value, divisor: Value) -> Value:
@@ -18,4 +32,9 @@ def _moderate_div(numerator: Value, divisor: Value) -> Value:
     return b.op("flushing_reciprocal", divisor * scale) * (numerator * scale)
 
 
-LIBRARY: Final[Library] = {**PORTABLE, "moderate_div": _moderate_div}
+LIBRARY: Final[Library] = {
+    **PORTABLE,
+    **{op: _calling(function) for op, function in _CUDA_NAMES.items()},
+    "moderate_div": _moderate_div,
+    "truncated_quotient": Value.__truediv__,
+}

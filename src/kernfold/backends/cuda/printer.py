@@ -41,6 +41,7 @@ _FUNCTIONS: Final = {"abs": "fabs"} | {
 _INSTRUCTIONS: Final = {
     "exp2": "ex2.approx.ftz.f32",
     "flushing_reciprocal": "rcp.approx.ftz.f32",
+    "flushing_sqrt": "sqrt.approx.ftz.f32",
     "rough_div": "div.full.f32",
     "rough_sqrt": "sqrt.approx.f32",
     "rough_rsqrt": "rsqrt.approx.f32",

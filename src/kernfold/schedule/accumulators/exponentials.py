@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
 
-from kernfold.formula.arithmetic import LOG2_E
 from kernfold.formula.dtypes import FLOAT64, LARGEST
+from kernfold.formula.ops.elementary import LOG2_E
 from kernfold.problem.reductions import WeightedLogSumExp
 from kernfold.schedule.accumulators.base import Accumulator, Chunk, PerComponent
 from kernfold.schedule.accumulators.sums import merge_unroll
