@@ -3,22 +3,21 @@
 from kernfold._version import __version__
 from kernfold.backends.cuda.bindings import CudaUnavailableError
 from kernfold.lazy import elementwise as _elementwise
+from kernfold.lazy import functions as _functions
+from kernfold.lazy import overrides as _overrides  # noqa: F401
 from kernfold.lazy.array import LazyArray
 from kernfold.lazy.elementwise import *  # noqa: F403
 from kernfold.lazy.explain import explain
-from kernfold.lazy.functions import col_index, cols, row_index, rows
+from kernfold.lazy.functions import *  # noqa: F403
 from kernfold.runtime.cores import get_num_threads, set_num_threads
 
 __all__ = [
     "CudaUnavailableError",
     "LazyArray",
     "__version__",
-    "col_index",
-    "cols",
     "explain",
     "get_num_threads",
-    "row_index",
-    "rows",
     "set_num_threads",
 ]
 __all__ += _elementwise.__all__
+__all__ += _functions.__all__

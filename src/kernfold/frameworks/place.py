@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kernfold.formula.dtypes import FLOAT64, ITEMSIZE
-from kernfold.formula.node import Shape
+import numpy as np
+
+from kernfold.formula.dtypes import FLOAT64, INT64, WORKING
+from kernfold.formula.node import Axes, Shape
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.dispatch import launch_for
 
@@ -53,6 +55,43 @@ class Place:
     def common_dtype(self, first: str, second: str) -> str:
         raise NotImplementedError
 
+    def function_dtype(self, dtype: str) -> str:
+        """That of a function such as `exp` of integers or booleans."""
+        return self.default_float()
+
+    def total_dtype(self, dtype: str) -> str:
+        """That of a sum or product of integers or booleans."""
+        return INT64
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        raise NotImplementedError
+
+    def as_real(self, array: Any) -> Any:
+        """A complex array as real numbers, with a last axis of length 2."""
+        raise NotImplementedError
+
+    def as_complex(self, array: Any) -> Any:
+        """The inverse of `as_real`, for a contiguous array."""
+        raise NotImplementedError
+
+    def from_parts(self, real: Any, imag: Any) -> Any:
+        raise NotImplementedError
+
+    def permuted(self, array: Any, order: Axes) -> Any:
+        raise NotImplementedError
+
+    def flipped(self, array: Any, axis: int) -> Any:
+        raise NotImplementedError
+
+    def take_along(self, array: Any, positions: Any, axis: int) -> Any:
+        raise NotImplementedError
+
+    def from_host(self, array: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    def to_host(self, array: Any) -> np.ndarray:
+        raise NotImplementedError
+
     def from_list(self, values: Sequence[Any], float_dtype: str) -> Any:
         """An array here. `float_dtype` is that of the formula that the list joins."""
         raise NotImplementedError
@@ -75,4 +114,4 @@ def first_of_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
 
 
 def unsupported_dtype(dtype: object) -> TypeError:
-    return TypeError(f"Cannot compute with dtype {dtype}. Convert the array to one of: {', '.join(ITEMSIZE)}.")
+    return TypeError(f"Cannot compute with dtype {dtype}. Convert the array to one of: {', '.join(WORKING)}.")

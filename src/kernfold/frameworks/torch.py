@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Final
 
+import numpy as np
 import torch
 
-from kernfold.formula.dtypes import FLOAT32, ITEMSIZE, KIND_RANK
-from kernfold.formula.node import Shape
+from kernfold.formula.dtypes import FLOAT32, KIND_RANK, WORKING, complex_of
+from kernfold.formula.node import Axes, Shape
 from kernfold.frameworks import torch_autograd
 from kernfold.frameworks.place import ArrayInfo, Place, first_of_repeats, unsupported_dtype
 from kernfold.problem.problem import Extent, Problem
 
-_DTYPES: Final = {name: getattr(torch, name) for name in ITEMSIZE}
+_DTYPES: Final = {name: getattr(torch, name) for name in WORKING}
 _NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
 
 # The private call is several times faster than the public one.
@@ -68,11 +69,43 @@ class _TorchPlace(Place):
         return _NAMES.get(torch.get_default_dtype(), FLOAT32)
 
     def common_dtype(self, first: str, second: str) -> str:
-        return max(first, second, key=lambda dtype: (KIND_RANK[dtype], ITEMSIZE[dtype]))
+        return _common_dtype(first, second)
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        return array.to(_DTYPES[dtype])
+
+    def as_real(self, array: Any) -> Any:
+        return torch.view_as_real(array.resolve_conj().resolve_neg())
+
+    def as_complex(self, array: Any) -> Any:
+        return torch.view_as_complex(array)
+
+    def from_parts(self, real: Any, imag: Any) -> Any:
+        return torch.complex(real, imag)
+
+    def permuted(self, array: Any, order: Axes) -> Any:
+        return array.permute(order)
+
+    def flipped(self, array: Any, axis: int) -> Any:
+        return array.flip(axis)
+
+    def take_along(self, array: Any, positions: Any, axis: int) -> Any:
+        return array.gather(axis, positions)
+
+    def from_host(self, array: np.ndarray) -> Any:
+        return torch.from_numpy(array.copy()).to(self._device, non_blocking=True)
+
+    def to_host(self, array: Any) -> np.ndarray:
+        # Within torch.func, `.numpy()` refuses even a tensor that is not being transformed.
+        if torch._C._are_functorch_transforms_active():
+            return np.array(array.tolist(), _NAMES[array.dtype]).reshape(array.shape)
+        return np.asarray(array.numpy(force=True))
 
     def from_list(self, values: Sequence[Any], float_dtype: str) -> Any:
         tensor = torch.tensor(values, device=self._device)
         # Read again rather than converted, which would round through float32.
+        if tensor.is_complex():
+            return tensor.new_tensor(values, dtype=_DTYPES[complex_of(float_dtype)])
         return tensor.new_tensor(values, dtype=_DTYPES[float_dtype]) if tensor.is_floating_point() else tensor
 
     def welcome(self, array: Any, home: Place) -> Any | None:
@@ -81,6 +114,17 @@ class _TorchPlace(Place):
 
     def fold(self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
         return torch_autograd.fold(self, problem, extent, operands, gpu)
+
+
+@cache
+def _common_dtype(first: str, second: str) -> str:
+    try:
+        return _NAMES[torch.promote_types(_DTYPES[first], _DTYPES[second])]
+    except RuntimeError:
+        # torch has no rule for unsigned integers wider than a byte.
+        if KIND_RANK[first] != KIND_RANK[second]:
+            return max(first, second, key=KIND_RANK.__getitem__)
+        return np.promote_types(first, second).name
 
 
 @cache

@@ -7,13 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from kernfold.formula.dtypes import ITEMSIZE
-from kernfold.formula.node import Shape
+from kernfold.formula.node import COL, Shape
 from kernfold.frameworks.numpy import NUMPY
-from kernfold.frameworks.place import unsupported_dtype
-from kernfold.lazy import reduce, terms
-from kernfold.lazy.layout import pair_axis, value_with_new_axes
+from kernfold.lazy import indexing, matrices, products, reduce, shapes, terms
 from kernfold.lazy.operators import Elementwise, unwrap
+from kernfold.lazy.reduce import Options
 from kernfold.lazy.terms import Term
 
 # A NumPy array or a torch tensor: the kind that went in.
@@ -21,6 +19,7 @@ Array = Any
 Axis = int | Sequence[int] | None
 
 # The functions that NumPy's and torch's own dispatch to, by name. The modules that define them fill it.
+# Those of `np.linalg` go under torch's names for them, such as "linalg_inv".
 OVERRIDES: dict[str, Callable[..., Any]] = {}
 
 
@@ -30,17 +29,36 @@ def either_axis(axis: Axis, dim: Axis) -> Axis:
     return dim if axis is None else axis
 
 
-def _pair_reduction(name: str, doc: str) -> Callable[..., Array]:
+def wrap(result: Any) -> Any:
+    return LazyArray(result) if type(result) is Term else result
+
+
+def _reduction(name: str, doc: str) -> Callable[..., Any]:
     def method(
         self: LazyArray,
-        axis: int | None = None,
+        axis: Axis = None,
         *,
         keepdims: bool = False,
-        dim: int | None = None,
+        dim: Axis = None,
         keepdim: bool = False,
-        device: object = None,
-    ) -> Array:
-        return reduce.along_pair_axis(self._term, name, either_axis(axis, dim), keepdims or keepdim, device)
+        **options: Any,
+    ) -> Any:
+        chosen = _options(name, options) if options else None
+        return wrap(reduce.reduce(self._term, name, either_axis(axis, dim), keepdims or keepdim, chosen))
+
+    method.__name__, method.__doc__ = name, doc
+    return method
+
+
+def _options(name: str, given: Mapping[str, Any]) -> Options:
+    if unknown := given.keys() - set(Options._fields):
+        raise TypeError(f"{name} has no option `{min(unknown)}`. Leave it out; to mask values, use kf.where.")
+    return Options(**{option: unwrap(value) for option, value in given.items()})
+
+
+def _matrix_function(name: str, doc: str) -> Callable[[LazyArray], LazyArray]:
+    def method(self: LazyArray) -> LazyArray:
+        return LazyArray(matrices.of_matrix(name, self._term))
 
     method.__name__, method.__doc__ = name, doc
     return method
@@ -50,8 +68,11 @@ class LazyArray(Elementwise):
     """A formula over all pairs of two point sets, of shape (batch axes, M, N, trailing axes).
 
     It behaves as the dense array would, but nothing is computed until a pair axis is reduced. Start one with
-    `kf.rows` or `kf.cols`. Reductions take `axis` (or `dim`), `keepdims` (or `keepdim`), and `device="cuda"` to send
-    host arrays through the GPU.
+    `kf.rows` or `kf.cols`.
+
+    Reductions take `axis` (or `dim`), which is one axis, several, or None for all; `keepdims` (or `keepdim`); and
+    `device="cuda"` to send host arrays through the GPU. They stay lazy over trailing axes, and give an array once a
+    pair axis is among the axes.
     """
 
     __slots__ = ()
@@ -69,66 +90,188 @@ class LazyArray(Elementwise):
         """The dtype, as the framework of the inputs names it."""
         return (self._term.place or NUMPY).native_dtype(self._term.dtype)
 
-    @property
-    def T(self) -> LazyArray:  # noqa: N802
-        """The array with its two pair axes exchanged, whatever the batch and trailing axes."""
-        return LazyArray(terms.transposed(self._term))
-
     def __repr__(self) -> str:
         return f"LazyArray(shape={self.shape}, dtype={self._term.dtype}, {self._term.place or NUMPY})"
 
     def astype(self, dtype: Any) -> LazyArray:
         """The values converted to a NumPy or torch dtype, or to one named by a string."""
-        is_torch = type(dtype).__module__ == "torch"
-        name = str(dtype).removeprefix("torch.") if is_torch else np.dtype(dtype).name
-        if name not in ITEMSIZE:
-            raise unsupported_dtype(name)
-        return LazyArray(terms.converted(self._term, name))
+        return LazyArray(terms.astype(self._term, dtype))
 
-    def __getitem__(self, key: Any) -> LazyArray:
-        """Adds trailing axes of length 1, as in `K[..., None]`."""
-        return LazyArray(terms.reshaped(self._term, value_with_new_axes(self._term.layout, key)))
+    @property
+    def real(self) -> LazyArray:
+        """The real part."""
+        return LazyArray(terms.complex_part(self._term, "real"))
 
-    def sum(
+    @property
+    def imag(self) -> LazyArray:
+        """The imaginary part."""
+        return LazyArray(terms.complex_part(self._term, "imag"))
+
+    def conj(self) -> LazyArray:
+        """The complex conjugate."""
+        return LazyArray(terms.complex_part(self._term, "conj"))
+
+    conjugate = conj
+
+    def angle(self) -> LazyArray:
+        """The argument of a complex number, from -pi to pi."""
+        return LazyArray(terms.complex_part(self._term, "angle"))
+
+    def __getitem__(self, key: Any) -> Any:
+        """Lazy while both pair axes remain. An integer for either gives an array."""
+        return wrap(indexing.getitem(self._term, tuple(map(unwrap, key)) if isinstance(key, tuple) else unwrap(key)))
+
+    @property
+    def T(self) -> LazyArray:  # noqa: N802
+        """The array with its two pair axes exchanged, whatever the batch and trailing axes."""
+        return LazyArray(terms.transposed(self._term))
+
+    @property
+    def mT(self) -> LazyArray:  # noqa: N802
+        """The array with its last two axes exchanged."""
+        return self.swapaxes(-2, -1)
+
+    @property
+    def mH(self) -> LazyArray:  # noqa: N802
+        """The conjugate of `mT`."""
+        return self.mT.conj()
+
+    def swapaxes(self, axis1: int, axis2: int) -> LazyArray:
+        """Exchanges two batch axes, the pair axes, or two trailing axes."""
+        return LazyArray(shapes.swapaxes(self._term, axis1, axis2))
+
+    def permute(self, *axes: Any) -> LazyArray:
+        """Reorders batch, pair and trailing axes, each among themselves."""
+        return LazyArray(shapes.permute(self._term, shapes.whole_numbers(axes, "axis")))
+
+    def transpose(self, *axes: Any) -> LazyArray:
+        """`permute` as in NumPy, or `swapaxes` as in torch. If both could be meant, the inputs' framework decides."""
+        order = shapes.whole_numbers(axes, "axis")
+        if len(axes) == 2 and (self.ndim > 2 or self._term.place not in (None, NUMPY)):
+            return self.swapaxes(*order)
+        return self.permute(order or tuple(range(self.ndim))[::-1])
+
+    def moveaxis(self, source: Axis, destination: Axis) -> LazyArray:
+        """Moves axes, within the batch, pair or trailing axes."""
+        return LazyArray(shapes.moveaxis(self._term, source, destination))
+
+    def reshape(self, *shape: Any) -> LazyArray:
+        """Takes the whole new shape, in which the pair axes must stay as they are."""
+        return LazyArray(shapes.reshape(self._term, shapes.whole_numbers(shape, "A length")))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> LazyArray:
+        """Merges some trailing axes, or some batch axes."""
+        return LazyArray(shapes.flatten(self._term, start_dim, end_dim))
+
+    def squeeze(self, axis: Axis = None, *, dim: Axis = None) -> LazyArray:
+        """Removes batch and trailing axes of length 1."""
+        return LazyArray(shapes.squeeze(self._term, either_axis(axis, dim)))
+
+    def unsqueeze(self, axis: Axis = None, *, dim: Axis = None) -> LazyArray:
+        """Adds a batch or trailing axis of length 1."""
+        return LazyArray(shapes.expand_dims(self._term, either_axis(axis, dim)))
+
+    def flip(self, axis: Axis = None, *, dims: Axis = None) -> LazyArray:
+        """Reverses some axes; by default all."""
+        return LazyArray(shapes.flip(self._term, either_axis(axis, dims)))
+
+    def broadcast_to(self, *shape: Any) -> LazyArray:
+        """Repeats the array along its axes of length 1, and along new batch axes."""
+        return LazyArray(shapes.broadcast_to(self._term, shapes.whole_numbers(shape, "A length")))
+
+    def diagonal(
+        self, offset: int = 0, axis1: int | None = None, axis2: int | None = None, *, device: object = None
+    ) -> Any:
+        """The pairs (i, i + offset), in linear time, along the last axis. For two trailing axes, it stays lazy."""
+        axes = None if axis1 is None and axis2 is None else (axis1, axis2)
+        return wrap(indexing.diagonal(self._term, offset, axes, device))
+
+    def trace(self, offset: int = 0, axis1: int = -2, axis2: int = -1) -> Any:
+        """The sum of a diagonal; by default that of the last two axes."""
+        diagonal = self.diagonal(offset, axis1, axis2)
+        if isinstance(diagonal, LazyArray):
+            return diagonal.sum(-1)
+        total = LazyArray(terms.points_term(diagonal, -1, COL)).sum(-1)
+        return reduce.delivered(total, self._term.place or NUMPY, terms.dtype_name(total.dtype), total.shape[:-1])
+
+    sum = _reduction("sum", "The sum. `dtype` converts the terms; `acc_dtype` only widens the accumulator.")
+    mean = _reduction("mean", "The mean. `dtype` converts the terms; `acc_dtype` only widens the accumulator.")
+    prod = _reduction("prod", "The product, in `dtype` if one is given.")
+    any = _reduction("any", "Whether some value is not 0.")
+    all = _reduction("all", "Whether no value is 0.")
+    logsumexp = _reduction("logsumexp", "`log(sum(weights * exp(self)))`, without overflow. Also takes `acc_dtype`.")
+    min = amin = _reduction("min", "The smallest value. The gradient goes to the first such pair.")
+    max = amax = _reduction("max", "The largest value. The gradient goes to the first such pair.")
+    argmin = _reduction("argmin", "The int64 index of the first smallest value or NaN; flat over several axes.")
+    argmax = _reduction("argmax", "The int64 index of the first largest value or NaN; flat over several axes.")
+
+    def kmin(self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None) -> tuple[Array, Array]:
+        """The `k` smallest values along a pair axis, which gets length `k`, and their int64 indices.
+
+        They ascend; ties go to the lowest index, and NaN comes last, as in a stable sort. Both pair axes at once
+        become one axis, with the flat indices `i * N + j`.
+        """
+        values, indices = reduce.reduce(self._term, "kmin", either_axis(axis, dim), False, Options(device, k=k))
+        return values, indices
+
+    def kmax(self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None) -> tuple[Array, Array]:
+        """As `kmin`, for the `k` largest values. They descend, and NaN comes first."""
+        values, indices = reduce.reduce(self._term, "kmax", either_axis(axis, dim), False, Options(device, k=k))
+        return values, indices
+
+    def reduce(
         self,
+        names: Sequence[str],
         axis: Axis = None,
         *,
         keepdims: bool = False,
         dim: Axis = None,
         keepdim: bool = False,
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        """Several reductions, such as `["min", "argmin", "sum"]`, in one pass over the pairs.
+
+        The results come in that order. Each option goes to the reductions that take it.
+        """
+        if isinstance(names, str) or not names:
+            raise TypeError(f"reduce takes a list of reductions, such as ['min', 'sum'], not {names!r}.")
+        chosen = _options("reduce", options)
+        return tuple(
+            map(wrap, reduce.reduce_each(self._term, names, either_axis(axis, dim), keepdims or keepdim, chosen))
+        )
+
+    def norm(
+        self,
+        ord: float | str | None = None,  # noqa: A002
+        axis: Axis = None,
+        keepdims: bool = False,
+        *,
+        p: float | str | None = None,
+        dim: Axis = None,
+        keepdim: bool = False,
         device: object = None,
     ) -> Any:
-        """The sum: lazy over trailing axes, an array once a pair axis is among them. By default over all axes."""
-        result = reduce.total(self._term, either_axis(axis, dim), keepdims or keepdim, device)
-        return LazyArray(result) if isinstance(result, Term) else result
+        """The vector norm of order `ord` (or `p`), by default 2. Its derivative at 0 is 0."""
+        order = p if ord is None else ord
+        return wrap(matrices.norm(self._term, order, either_axis(axis, dim), keepdims or keepdim, device))
 
-    logsumexp = _pair_reduction("logsumexp", "`log(sum(exp(self)))` over a pair axis, without overflow.")
-    min = _pair_reduction("min", "The smallest value along a pair axis. The gradient goes to the first such pair.")
-    max = _pair_reduction("max", "The largest value along a pair axis. The gradient goes to the first such pair.")
-    argmin = _pair_reduction("argmin", "The int64 index of the first smallest value, or first NaN, along a pair axis.")
-    argmax = _pair_reduction("argmax", "The int64 index of the first largest value, or first NaN, along a pair axis.")
+    def softmax(self, axis: Axis = None, *, dim: Axis = None) -> LazyArray:
+        """Along trailing axes, or one pair axis. There `softmax(-1) @ v` takes one pass, and any other use two."""
+        return LazyArray(reduce.softmax(self._term, either_axis(axis, dim)))
 
-    def kmin(
-        self, k: int, axis: int | None = None, *, dim: int | None = None, device: object = None
-    ) -> tuple[Array, Array]:
-        """The `k` smallest values along a pair axis, which gets length `k`, and their int64 indices.
+    inv = inverse = _matrix_function("inv", "The inverse of the matrix in the last two trailing axes.")
+    det = _matrix_function("det", "The determinant of the matrix in the last two trailing axes.")
+    logdet = _matrix_function("logdet", "The logarithm of `det`, without overflow. It is NaN where `det` is negative.")
+    cholesky = _matrix_function("cholesky", "The lower Cholesky factor. It is NaN unless that exists.")
 
-        They ascend; ties go to the lowest index, and NaN comes last, as in a stable sort.
-        """
-        return reduce.kmin(self._term, k, either_axis(axis, dim), device)
-
-    def softmax(self, axis: int | None = None, *, dim: int | None = None) -> LazyArray:
-        """The softmax along a pair axis. `softmax(-1) @ v` takes one pass; any other use takes two."""
-        return LazyArray(terms.softmax(self._term, pair_axis(self._term.layout, either_axis(axis, dim), "softmax")))
-
-    def matmul(self, other: Array, *, device: object = None) -> Array:
-        """`self @ other`, for `other` of shape (N,) or (..., N, E), with a choice of device."""
-        return reduce.product(self._term, unwrap(other), device)
+    def matmul(self, other: Any, *, device: object = None, acc_dtype: Any = None) -> Any:
+        """`self @ other`: an array if the last two axes are the pair axes, else a lazy product within each pair."""
+        return wrap(products.matmul(self._term, unwrap(other), device, acc_dtype))
 
     __matmul__ = matmul
 
-    def __rmatmul__(self, other: Array) -> Array:
-        return reduce.product(self._term, unwrap(other), None, on_the_left=True)
+    def __rmatmul__(self, other: Array) -> Any:
+        return wrap(products.matmul(unwrap(other), self._term))
 
     def dense(self, *, device: object = None) -> Array:
         """Every value, as an ordinary array. This alone takes memory for all pairs."""
@@ -144,10 +287,16 @@ class LazyArray(Elementwise):
         )
 
     def __iter__(self) -> NoReturn:
-        raise TypeError(f"Cannot iterate over a lazy array of shape {self.shape}. Reduce it, or call .dense().")
+        raise TypeError(
+            f"Cannot iterate over a lazy array of shape {self.shape}. Reduce it, or call .dense(). "
+            "To look it up in a table, use kf.take."
+        )
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
-        raise TypeError(f"A lazy array of shape {self.shape} is not stored. Reduce it, or call .dense() to store it.")
+        raise TypeError(
+            f"A lazy array of shape {self.shape} is not stored. Reduce it, or call .dense() to store it. "
+            "To look it up in a table, use kf.take."
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
@@ -155,7 +304,10 @@ class LazyArray(Elementwise):
         return _override("eq" if name == "equal" else name, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return _override(function.__name__, args, kwargs)
+        name = function.__name__
+        if function.__module__ == "numpy.linalg":
+            name = f"linalg_{name}"
+        return _override(f"numpy_{name}" if f"numpy_{name}" in OVERRIDES else name, args, kwargs)
 
     @classmethod
     def __torch_function__(
@@ -169,8 +321,8 @@ class LazyArray(Elementwise):
 
 
 def _override(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if name not in OVERRIDES or "out" in kwargs:
-        what = f"`{name}` in place" if name in OVERRIDES else f"`{name}`"
+    if name not in OVERRIDES or kwargs.get("out") is not None:
+        what = f"`{name}` in place" if name in OVERRIDES else f"`{name.replace('linalg_', 'linalg.')}`"
         raise TypeError(f"Lazy arrays do not support {what}. Write it with other operations, or call .dense() first.")
     # A None is a default that the framework filled in.
     return OVERRIDES[name](*args, **{key: value for key, value in kwargs.items() if value is not None})

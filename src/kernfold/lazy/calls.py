@@ -2,18 +2,24 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from kernfold import frameworks
+from kernfold.formula.dtypes import COMPLEXES
 from kernfold.formula.node import COL
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
 from kernfold.lazy.layout import Layout
+from kernfold.lazy.selection import EVERYTHING, Selection, selected_leaf
 from kernfold.lazy.terms import Step, Term
-from kernfold.lazy.translate import Request, Steps, translate
+from kernfold.lazy.translate import Part, Request, Steps, translate
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.reductions import LogSumExp
+
+# The steps that must be worked out before a formula can be translated.
+_DEFERRED: Final = frozenset({"softmax", "select"})
+_NORMALISER: Final = (Part(LogSumExp, ("shift", "total")),)
 
 
 class Call(NamedTuple):
@@ -22,9 +28,11 @@ class Call(NamedTuple):
     extent: Extent
     operands: list[Any]
     gpu: int | None
+    picks: tuple[int, ...] | None
 
     def run(self) -> Sequence[Any]:
-        return self.place.fold(self.problem, self.extent, self.operands, self.gpu)
+        results = self.place.fold(self.problem, self.extent, self.operands, self.gpu)
+        return results if self.picks is None else [results[pick] for pick in self.picks]
 
 
 def _chosen_gpu(place: Place, device: object) -> int | None:
@@ -37,28 +45,73 @@ def _chosen_gpu(place: Place, device: object) -> int | None:
     return gpu
 
 
-def _softmax_weights(term: Term, device: object, normalised: dict[Term, Term]) -> Term:
-    """A softmax that is not simply multiplied by values takes a pass of its own to normalise."""
+def _changed_since(leaf: Term) -> ValueError:
+    home, shape, dtype = leaf.info
+    return ValueError(
+        f"An array that was {dtype} of shape {shape} ({home}) when the formula was built has changed its "
+        "shape, dtype or device since. Build the formula again."
+    )
+
+
+def _softmax_weights(whole: Term, wanted: Term, layout: Layout, axis: int, place: Place, device: object) -> Term:
+    """A softmax that is not simply multiplied by values takes a pass of its own, over the `whole` score."""
     # Both passes must round the score alike, or at a low temperature the weights would be far off.
-    score, axis = terms.unary("exactly", term.args[0]), term.step[2]
-    layout = score.layout.reduced(axis)
-    request = Request(LogSumExp, axis, ("shift", "total"))
-    residuals = prepare([score], score.layout, score.place, request, device, normalised).run()
-    shift, total = (terms.array_term(*terms.as_array(array), layout) for array in residuals)
-    weights = Term(("shifted_exp", term.dtype, None), (score, shift), term.layout, term.dtype, term.place)
-    return Term(("div", term.dtype, None), (weights, total), term.layout, term.dtype, term.place)
+    whole, wanted = (terms.unary("exactly", terms.widened(score)) for score in (whole, wanted))
+    residuals = prepare([whole], layout, place, Request(axis, _NORMALISER), device).run()
+    shift, total = (terms.stored_term(array, layout.reduced(axis)) for array in residuals)
+    dtype = wanted.dtype
+    weights = Term(("shifted_exp", dtype, None), (wanted, shift), layout, dtype, place)
+    return Term(("div", dtype, None), (weights, total), layout, dtype, place)
 
 
-def _flatten(formulas: Sequence[Term], device: object, normalised: dict[Term, Term]) -> tuple[Steps, list[Term]]:
+def _needs(term: Term, selection: Selection) -> list[tuple[Term, Selection]]:
+    name, _, attr = term.step
+    if name == "softmax":
+        selections = [selection.without(attr), selection]
+        return [(term.args[0], each.narrowed(term.args[0].layout)) for each in selections]
+    passed = attr.then(selection) if name == "select" else selection.transposed() if name == "transpose" else selection
+    return [(arg, passed if passed is EVERYTHING else passed.narrowed(arg.layout)) for arg in term.args]
+
+
+def _rebuilt(term: Term, selection: Selection, args: list[Term], place: Place, device: object) -> Term:
+    name, dtype, attr = term.step
+    if name == "select":
+        return args[0]
+    if name == "softmax":
+        layout = selection.without(attr).layout(term.layout)
+        return terms.converted(_softmax_weights(args[0], args[1], layout, attr, place, device), dtype)
+    if name in ("array", "index") and selection != EVERYTHING:
+        if name == "array" and frameworks.inspect(term.held) != term.info:
+            raise _changed_since(term)
+        return selected_leaf(term, selection, place)
+    return term if tuple(args) == term.args else Term(term.step, tuple(args), term.layout, term.dtype, term.place)
+
+
+def _resolved(formulas: Sequence[Term], place: Place, device: object) -> list[Term]:
+    """The formulas with softmaxes normalised and selections applied. Only their leaves keep a true layout."""
+    done: dict[tuple[Term, Selection], Term] = {}
+    pending = [(formula, EVERYTHING) for formula in formulas]
+    while pending:
+        key = pending[-1]
+        if key in done:
+            pending.pop()
+            continue
+        needs = _needs(*key)
+        if missing := [need for need in needs if need not in done]:
+            pending += missing
+        else:
+            done[key] = _rebuilt(*key, [done[need] for need in needs], place, device)
+    return [done[formula, EVERYTHING] for formula in formulas]
+
+
+def _flatten(formulas: Sequence[Term], place: Place, device: object) -> tuple[Steps, list[Term]]:
     """The steps, breadth first, and the term of each."""
     order = list(formulas)
     positions = {term: position for position, term in enumerate(order)}
     steps: list[Step | int] = []
     for term in order:
-        if term.step[0] == "softmax":
-            if term not in normalised:
-                normalised[term] = _softmax_weights(term, device, normalised)
-            term = normalised[term]  # noqa: PLW2901
+        if term.step[0] in _DEFERRED:
+            return _flatten(_resolved(formulas, place, device), place, device)
         steps.append(term.step)
         for arg in term.args:
             if arg not in positions:
@@ -68,28 +121,28 @@ def _flatten(formulas: Sequence[Term], device: object, normalised: dict[Term, Te
     return tuple(steps), order
 
 
-def prepare(
-    formulas: Sequence[Term],
-    layout: Layout,
-    place: Place | None,
-    request: Request,
-    device: object,
-    normalised: dict[Term, Term] | None = None,
-) -> Call:
-    """`layout` gives the batch and pair axes that the formulas broadcast to. `normalised` holds softmaxes done."""
+def _diagonal_of(leaf: Term, place: Place) -> Any:
+    at, rank = leaf.layout.row_axis, len(leaf.layout.shape)
+    diagonal = leaf.held.reshape(leaf.layout.shape).diagonal(0, at, at + 1)
+    return place.permuted(diagonal, (*range(at), rank - 2, *range(at, rank - 2)))
+
+
+def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, request: Request, device: object) -> Call:
+    """`layout` gives the batch and pair axes that the formulas broadcast to. The formulas are not complex."""
     place = place or NUMPY
     gpu = place.gpu if device is None else _chosen_gpu(place, device)
-    steps, order = _flatten(formulas, device, {} if normalised is None else normalised)
-    problem, sources = translate(steps, len(formulas), request)  # type: ignore[arg-type]
+    steps, order = _flatten(formulas, place, device)
+    problem, sources, picks = translate(steps, request)  # type: ignore[arg-type]
     leaves = [order[source] for source in sources]
+    operands = [leaf.held for leaf in leaves]
     for slot in problem.array_slots:
         leaf = leaves[slot]
         if frameworks.inspect(leaf.held) != leaf.info:
-            home, shape, dtype = leaf.info
-            raise ValueError(
-                f"An array that was {dtype} of shape {shape} ({home}) when the formula was built has changed its "
-                "shape, dtype or device since. Build the formula again."
-            )
+            raise _changed_since(leaf)
+        if request.diagonal and len(leaf.step[2][0]) == 2:
+            operands[slot] = _diagonal_of(leaf, place)
+        if leaf.dtype in COMPLEXES:
+            operands[slot] = place.as_real(operands[slot])
     rows, cols = (layout.rows, layout.cols) if request.pair_axis == COL else (layout.cols, layout.rows)
     extent = Extent(layout.batch, rows, cols, tuple([leaf.layout.batch for leaf in leaves]))
-    return Call(place, problem, extent, [leaf.held for leaf in leaves], gpu)
+    return Call(place, problem, extent, operands, gpu, picks)

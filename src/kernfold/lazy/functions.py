@@ -1,11 +1,70 @@
-"""The functions that start lazy arrays, and the NumPy and torch names of their reductions."""
+"""The functions that start, rearrange, reduce and differentiate lazy arrays."""
 
-from typing import Any, Final
+import builtins
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from kernfold.formula.node import COL, ROW
-from kernfold.lazy import terms
-from kernfold.lazy.array import OVERRIDES, Array, LazyArray
+from kernfold.lazy import derivatives, indexing, matrices, products, shapes, terms
+from kernfold.lazy import einsum as contractions
+from kernfold.lazy.array import Array, LazyArray, either_axis, wrap
 from kernfold.lazy.layout import whole_number
+from kernfold.lazy.operators import unwrap
+from kernfold.lazy.reduce import Options
+
+__all__ = [
+    "all",
+    "angle",
+    "any",
+    "argmax",
+    "argmin",
+    "astype",
+    "broadcast_to",
+    "cholesky",
+    "col_index",
+    "cols",
+    "concat",
+    "conj",
+    "det",
+    "diagonal",
+    "divergence",
+    "einsum",
+    "expand_dims",
+    "flatten",
+    "flip",
+    "grad",
+    "imag",
+    "inv",
+    "jacobian",
+    "laplacian",
+    "logdet",
+    "logsumexp",
+    "matmul",
+    "matrix_transpose",
+    "max",
+    "mean",
+    "min",
+    "moveaxis",
+    "norm",
+    "one_hot",
+    "permute",
+    "prod",
+    "real",
+    "reshape",
+    "row_index",
+    "rows",
+    "softmax",
+    "solve",
+    "squeeze",
+    "stack",
+    "sum",
+    "swapaxes",
+    "take",
+    "take_along_axis",
+    "trace",
+    "unsqueeze",
+]
 
 
 def rows(x: Array, axis: int = -2) -> LazyArray:
@@ -38,14 +97,130 @@ def col_index(count: int) -> LazyArray:
     return _indices(count, COL)
 
 
-def _matmul(left: Any, right: Any) -> Array:
-    return left.matmul(right) if isinstance(left, LazyArray) else right.__rmatmul__(left)
+def _unwrapped(name: str, *operands: Any) -> list[Any]:
+    if not builtins.any(isinstance(operand, LazyArray) for operand in operands):
+        given = f"a {type(operands[0]).__name__}" if operands else "nothing"
+        raise TypeError(f"{name} takes a lazy array, not {given}. Start with kf.rows or kf.cols.")
+    return [unwrap(operand) for operand in operands]
 
 
-# Each method, and its names in NumPy and torch.
-_METHODS: Final = {"min": "min amin", "max": "max amax"} | {
-    name: name for name in ("sum", "logsumexp", "softmax", "argmin", "argmax")
-}
+def _function(method: Any, name: str | None = None) -> Callable[..., Any]:
+    """A method or a property of lazy arrays, as a function."""
+    call = method.fget if isinstance(method, property) else method
 
-OVERRIDES.update({name: getattr(LazyArray, method) for method, names in _METHODS.items() for name in names.split()})
-OVERRIDES.update(matmul=_matmul, shape=lambda x: x.shape, ndim=lambda x: x.ndim)
+    @functools.wraps(call)  # type: ignore[arg-type]
+    def function(x: LazyArray, /, *args: Any, **kwargs: Any) -> Any:
+        _unwrapped(function.__name__, x)
+        return call(x, *args, **kwargs)  # type: ignore[misc]
+
+    function.__name__ = function.__qualname__ = name or function.__name__
+    function.__module__ = __name__
+    return function
+
+
+astype = _function(LazyArray.astype)
+real = _function(LazyArray.real)
+imag = _function(LazyArray.imag)
+conj = _function(LazyArray.conj)
+angle = _function(LazyArray.angle)
+reshape = _function(LazyArray.reshape)
+flatten = _function(LazyArray.flatten)
+squeeze = _function(LazyArray.squeeze)
+unsqueeze = _function(LazyArray.unsqueeze)
+permute = _function(LazyArray.permute)
+swapaxes = _function(LazyArray.swapaxes)
+moveaxis = _function(LazyArray.moveaxis)
+flip = _function(LazyArray.flip)
+broadcast_to = _function(LazyArray.broadcast_to)
+diagonal = _function(LazyArray.diagonal)
+sum = _function(LazyArray.sum)  # noqa: A001
+mean = _function(LazyArray.mean)
+prod = _function(LazyArray.prod)
+min = _function(LazyArray.min)  # noqa: A001
+max = _function(LazyArray.max)  # noqa: A001
+argmin = _function(LazyArray.argmin)
+argmax = _function(LazyArray.argmax)
+any = _function(LazyArray.any)  # noqa: A001
+all = _function(LazyArray.all)  # noqa: A001
+norm = _function(LazyArray.norm)
+logsumexp = _function(LazyArray.logsumexp)
+softmax = _function(LazyArray.softmax)
+inv = _function(LazyArray.inv)
+det = _function(LazyArray.det)
+logdet = _function(LazyArray.logdet)
+cholesky = _function(LazyArray.cholesky)
+trace = _function(LazyArray.trace)
+expand_dims = _function(LazyArray.unsqueeze, "expand_dims")
+matrix_transpose = _function(LazyArray.mT, "matrix_transpose")
+
+
+def _listed(name: str, arrays: Sequence[Any]) -> list[Any]:
+    if isinstance(arrays, LazyArray):
+        raise TypeError(f"{name} takes a list of arrays, as in kf.{name}([a, b], axis=-1).")
+    return _unwrapped(name, *arrays)
+
+
+def concat(arrays: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> LazyArray:
+    """Joins lazy and plain arrays along a trailing axis. Their batch and pair axes broadcast."""
+    return LazyArray(shapes.concat(_listed("concat", arrays), either_axis(axis, dim) or 0))
+
+
+def stack(arrays: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> LazyArray:
+    """Joins lazy and plain arrays along a new trailing axis. Their batch and pair axes broadcast."""
+    return LazyArray(shapes.stack(_listed("stack", arrays), either_axis(axis, dim) or 0))
+
+
+def one_hot(labels: LazyArray, num_classes: int, *, dtype: Any = "int64") -> LazyArray:
+    """A new last axis that holds 1 at each label. A label out of range gives only zeros."""
+    return LazyArray(shapes.one_hot(_unwrapped("one_hot", labels)[0], num_classes, dtype))
+
+
+def take(source: Any, indices: Any, axis: int | None = None) -> Any:
+    """Indexes a lazy array along `axis`, or looks up lazy indices in a small plain table, as `table[indices]`."""
+    source, indices = _unwrapped("take", source, indices)
+    return wrap(indexing.take(source, indices, axis))
+
+
+def take_along_axis(source: Any, indices: Any, axis: int = -1) -> LazyArray:
+    """As in NumPy, along a trailing axis. An index out of range gives NaN, or 0 among integers."""
+    source, indices = _unwrapped("take_along_axis", source, indices)
+    return LazyArray(indexing.take_along_axis(source, indices, axis))
+
+
+def matmul(left: Any, right: Any, *, device: object = None, acc_dtype: Any = None) -> Any:
+    """`left @ right`, with a choice of device and of accumulator."""
+    left, right = _unwrapped("matmul", left, right)
+    return wrap(products.matmul(left, right, device, acc_dtype))
+
+
+def einsum(subscripts: str, *operands: Any, dtype: Any = None, acc_dtype: Any = None, device: object = None) -> Any:
+    """As in dense code: each axis has a letter, or lies under `...`. It is lazy if the output has both pair axes."""
+    return wrap(contractions.einsum(subscripts, _unwrapped("einsum", *operands), Options(device, dtype, acc_dtype)))
+
+
+def solve(a: Any, b: Any) -> LazyArray:
+    """`inv(a) @ b` for each pair. `b` holds vectors if it has one trailing axis fewer than `a`, else matrices."""
+    return LazyArray(matrices.solve(*_unwrapped("solve", a, b)))
+
+
+def grad(function: LazyArray, variable: Any) -> LazyArray:
+    """The gradient of each pair's number in `variable`, whose trailing axes it gets.
+
+    `variable` is a lazy array that the formula was built from, or a plain array that all pairs share.
+    """
+    return LazyArray(derivatives.grad(_unwrapped("grad", function)[0], unwrap(variable)))
+
+
+def jacobian(function: LazyArray, variable: Any) -> LazyArray:
+    """As `grad`, for values of any shape. Their trailing axes come first, then those of `variable`."""
+    return LazyArray(derivatives.jacobian(_unwrapped("jacobian", function)[0], unwrap(variable)))
+
+
+def divergence(field: LazyArray, variable: Any) -> LazyArray:
+    """The trace of the Jacobian of `field`, whose last axes are the trailing axes of `variable`."""
+    return LazyArray(derivatives.divergence(_unwrapped("divergence", field)[0], unwrap(variable)))
+
+
+def laplacian(function: LazyArray, variable: Any) -> LazyArray:
+    """The sum of the second derivatives in each component of `variable`."""
+    return LazyArray(derivatives.laplacian(_unwrapped("laplacian", function)[0], unwrap(variable)))

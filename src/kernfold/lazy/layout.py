@@ -1,13 +1,12 @@
 """Shapes of lazy arrays, and how they broadcast."""
 
 import operator
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from kernfold.formula.node import COL, ROW, Axes, Shape
+from kernfold.formula.node import ROW, Axes, Shape
 
 
 class Layout(NamedTuple):
@@ -108,32 +107,31 @@ def axis_position(axis: Any, shape: Shape) -> int:
     return position % len(shape)
 
 
-def pair_axis(layout: Layout, axis: Any, doing: str) -> int:
-    """ROW or COL, for a reduction that takes one pair axis."""
-    first = layout.row_axis
-    offset = None if axis is None or isinstance(axis, tuple | list) else axis_position(axis, layout.shape) - first
-    if offset not in (0, 1):
-        raise ValueError(
-            f"Cannot take {doing} over axis {axis} of a lazy array of shape {layout.shape}. "
-            f"Pass one pair axis: axis={first} for the rows or axis={first + 1} for the columns."
-        )
-    return COL if offset else ROW
+def axis_positions(axis: Any, shape: Shape) -> Axes:
+    """One axis or several, in the order given. None stands for all."""
+    given = range(len(shape)) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
+    axes = tuple([axis_position(one, shape) for one in given])
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"The axes {axis} of shape {shape} name one axis twice. Name each once.")
+    return axes
 
 
-def value_with_new_axes(layout: Layout, key: Any) -> Shape:
-    """The trailing axes after indexing with `key`, which may hold only `:`, `...` and None."""
-    entries = key if isinstance(key, tuple) else (key,)
-    if not all(e is None or e is ... or (isinstance(e, slice) and e == slice(None)) for e in entries):
-        raise TypeError(
-            f"Cannot index a lazy array of shape {layout.shape} with {key!r}: indexing only adds trailing axes, "
-            "as in K[..., None]. Index the points before kf.rows or kf.cols."
-        )
-    shape = np.broadcast_to(0, layout.shape)[entries].shape
-    # With every axis given length 2, the new ones can be told from the old.
-    marked = np.broadcast_to(0, (2,) * len(layout.shape))[entries].shape
-    if 1 in marked[: layout.row_axis + 2]:
+def trailing_axis(layout: Layout, axis: Any, doing: str, new: bool = False) -> int:
+    """`axis` counted from the first trailing axis. If `new`, it is an axis of the result, which has one more."""
+    first = layout.row_axis + 2
+    position = axis_position(axis, layout.shape + (1,) * new) - first
+    if position < 0:
+        remedy = f"Pass axis {first} or a later one." if layout.value or new else "Add one with [..., None]."
         raise ValueError(
-            f"Cannot add an axis before or between the pair axes of a lazy array of shape {layout.shape}. "
-            "Add it after them, as in K[..., None], or to the points."
+            f"Cannot {doing} along axis {axis} of a lazy array of shape {layout.shape}: "
+            f"it is not a trailing axis. {remedy}"
         )
-    return shape[layout.row_axis + 2 :]
+    return position
+
+
+def broadcast_pairs(layouts: Sequence[Layout], doing: str) -> Layout:
+    """The batch and pair axes that the layouts broadcast to, whatever their trailing axes."""
+    joint = layouts[0].with_value(())
+    for layout in layouts[1:]:
+        joint = broadcast_layouts(joint, layout.with_value(()), f"{doing} (trailing axes aside)")
+    return joint

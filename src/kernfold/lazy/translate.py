@@ -1,68 +1,105 @@
 """Turn a list of steps into a problem. This runs once for each structure."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
-from graphlib import TopologicalSorter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kernfold.formula import node as graph
-from kernfold.formula.dtypes import BOOL
-from kernfold.formula.node import COL, Node
-from kernfold.formula.ops import fixed_power
+from kernfold.formula.node import COL, PAIR, ROW, Node
+from kernfold.lazy.lowering import Lowered, lower
 from kernfold.lazy.terms import Step
 from kernfold.problem.problem import Problem, pose
 from kernfold.problem.reductions import KMin, Reduction
 
-# Each step is followed by the positions, among the steps, of its arguments. The reduction's formulas come first.
+# Each step is followed by the positions, among the steps, of its arguments. The reductions' formulas come first.
 Steps = tuple[Step | int, ...]
 
 
-class Request(NamedTuple):
+class Part(NamedTuple):
+    """One reduction, of the next `formulas` formulas."""
+
     kind: type[Reduction]
-    pair_axis: int
     keep: tuple[str, ...] = ("value",)
+    formulas: int = 1
     k: int = 0
 
 
-def _node(name: str, dtype: str, attr: Any, args: list[Node], slot: int) -> Node:
+class Request(NamedTuple):
+    """With `diagonal`, the column of each pair is its row."""
+
+    pair_axis: int
+    parts: tuple[Part, ...]
+    diagonal: bool = False
+
+
+class Translation(NamedTuple):
+    """`sources` gives the step that holds each operand, and `picks` the results asked for, unless those are all."""
+
+    problem: Problem
+    sources: tuple[int, ...]
+    picks: tuple[int, ...] | None
+
+
+def _turned(step: Step) -> Step:
+    name, dtype, attr = step
     if name == "array":
-        return graph.array(slot, attr[0], attr[1], dtype)
-    if name == "number":
-        return graph.number(slot, dtype)
-    if name == "index":
-        return graph.index(attr)
-    if name == "const":
-        return graph.const(attr, dtype)
-    if name == "where":
-        return graph.apply(name, graph.cast(args[0], BOOL), *(graph.cast(arg, dtype) for arg in args[1:]))
-    args = [graph.cast(arg, dtype) for arg in args]
-    if name == "cast":
-        return args[0]
-    if name == "transpose":
-        return graph.transpose(args)[0]
-    if name == "reshape":
-        return graph.reshape(args[0], attr)
-    if name == "sum":
-        return graph.reshape(graph.total(args[0], attr[0]), attr[1])
-    if name == "fixed_power":
-        return fixed_power(args[0], attr)
-    return graph.apply(name, *args)
+        return name, dtype, (tuple(PAIR - axis for axis in attr[0]), attr[1])
+    return (name, dtype, PAIR - attr) if name == "index" else step
 
 
-@lru_cache(maxsize=1024)
-def translate(steps: Steps, formula_count: int, request: Request) -> tuple[Problem, tuple[int, ...]]:
-    """The problem, and for each of its operands the position of the step that holds it."""
+def _formulas(steps: Steps, count: int, turned: bool) -> list[Node]:
+    """Each step is lowered at most twice: as it is in an even slot, and transposed in the odd slot after it."""
     entries: list[tuple[Step, list[int]]] = []
     for item in steps:
         if isinstance(item, int):
             entries[-1][1].append(item)
         else:
             entries.append((item, []))
-    nodes: dict[int, Node] = {}
-    for position in TopologicalSorter({position: args for position, (_, args) in enumerate(entries)}).static_order():
-        (name, dtype, attr), args = entries[position]
-        nodes[position] = _node(name, dtype, attr, [nodes[arg] for arg in args], position)
-    formulas = [nodes[position] for position in range(formula_count)]
-    if request.pair_axis != COL:
-        formulas = graph.transpose(formulas)
-    kind, _, keep, k = request
-    return pose([KMin(tuple(formulas), keep, k) if kind is KMin else kind(tuple(formulas), keep)])
+    roots = [2 * position + turned for position in range(count)]
+    done: dict[int, Lowered] = {}
+    pending = list(roots)
+    while pending:
+        slot = pending[-1]
+        if slot in done:
+            pending.pop()
+            continue
+        step, positions = entries[slot // 2]
+        args = [2 * position + (slot + (step[0] == "transpose")) % 2 for position in positions]
+        if missing := [arg for arg in args if arg not in done]:
+            pending += missing
+        elif step[0] == "transpose":
+            done[slot] = done[args[0]]
+        else:
+            done[slot] = lower(_turned(step) if slot % 2 else step, [done[arg] for arg in args], slot)
+    return [value for root in roots if isinstance(value := done[root].value, Node)]
+
+
+def _on_the_diagonal(leaf: Node) -> Node:
+    if leaf.op == "array" and leaf.depends:
+        slot, _, stored = leaf.attr
+        return graph.array(slot, (ROW,), leaf.shape, leaf.dtype, stored)
+    return graph.index(ROW) if leaf.op == "index" else leaf
+
+
+def _shared(reductions: Sequence[Reduction]) -> tuple[list[Reduction], tuple[int, ...]]:
+    """Reductions that differ only in what they keep, such as min and argmin, become one."""
+    kept: dict[Reduction, dict[str, None]] = {}
+    asked = [(replace(reduction, keep=()), name) for reduction in reductions for name in reduction.keep]
+    for reduction, name in asked:
+        kept.setdefault(reduction, {})[name] = None
+    given = [(reduction, name) for reduction, names in kept.items() for name in names]
+    return [replace(each, keep=tuple(names)) for each, names in kept.items()], tuple(map(given.index, asked))
+
+
+@lru_cache(maxsize=1024)
+def translate(steps: Steps, request: Request) -> Translation:
+    formulas = _formulas(steps, sum(part.formulas for part in request.parts), request.pair_axis != COL)
+    remaining = iter(graph.substitute(formulas, _on_the_diagonal) if request.diagonal else formulas)
+    reductions: list[Reduction] = []
+    for kind, keep, count, k in request.parts:
+        own = tuple(next(remaining) for _ in range(count))
+        reductions.append(kind(own, keep, k) if issubclass(kind, KMin) else kind(own, keep))
+    reductions, picks = _shared(reductions)
+    problem, slots = pose(reductions)
+    return Translation(problem, tuple(slot // 2 for slot in slots), None if picks == (*range(len(picks)),) else picks)

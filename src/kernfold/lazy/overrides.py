@@ -1,0 +1,134 @@
+"""NumPy's and torch's own names and signatures for the functions that are not elementwise.
+
+A name that starts with "numpy_" is for NumPy alone, where torch has another function of that name.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NoReturn
+
+from kernfold import frameworks
+from kernfold.lazy import functions as kf
+from kernfold.lazy import matrices
+from kernfold.lazy.array import OVERRIDES, Axis, LazyArray, either_axis, wrap
+from kernfold.lazy.operators import unwrap
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    def function(x: LazyArray, axis: Any = None, *more: Any, **options: Any) -> Any:
+        if name in ("min", "max") and (isinstance(axis, LazyArray) or frameworks.inspect(axis)):
+            return OVERRIDES[f"{name}imum"](x, axis)
+        if len(more) > 1:
+            raise TypeError(f"{name} of a lazy array takes its options by name, as in keepdims=True.")
+        # After the axis, torch takes keepdim and NumPy a dtype.
+        options |= {"keepdims" if isinstance(value, bool) else "dtype": value for value in more}
+        return getattr(x, name)(axis, **options)
+
+    return function
+
+
+def _einsum(subscripts: str, *operands: Any, optimize: object = None, **options: Any) -> Any:
+    is_list = len(operands) == 1 and isinstance(operands[0], list | tuple)
+    return kf.einsum(subscripts, *(operands[0] if is_list else operands), **options)
+
+
+def _linalg_norm(
+    x: LazyArray,
+    ord: Any = None,  # noqa: A002
+    axis: Axis = None,
+    keepdims: bool = False,
+    *,
+    dim: Axis = None,
+    keepdim: bool = False,
+) -> Any:
+    return wrap(matrices.linalg_norm(unwrap(x), ord, either_axis(axis, dim), keepdims or keepdim))
+
+
+def _matrix_norm(x: LazyArray, ord: Any = "fro", dim: Axis = (-2, -1), keepdim: bool = False, **options: Any) -> Any:  # noqa: A002
+    return _linalg_norm(x, ord, dim, keepdim, **options)
+
+
+def _vecdot(left: Any, right: Any, *, axis: int | None = None, dim: int | None = None) -> Any:
+    chosen = either_axis(axis, dim)
+    products = left.conj() * right
+    return products.sum(-1 if chosen is None else chosen, dtype=products.dtype)
+
+
+def _cholesky(x: LazyArray, upper: bool = False) -> LazyArray:
+    return x.mH.cholesky().mH if upper else x.cholesky()
+
+
+def _diagonal(first: int, second: int) -> Callable[..., Any]:
+    """Dense functions have their own default axes, which need not be the pair axes."""
+
+    def function(x: LazyArray, offset: int = 0, axis1: int = first, axis2: int = second, **dims: int) -> Any:
+        return x.diagonal(offset, dims.pop("dim1", axis1), dims.pop("dim2", axis2), **dims)
+
+    return function
+
+
+def _numpy_transpose(x: LazyArray, axes: Sequence[int] | None = None) -> LazyArray:
+    return x.transpose() if axes is None else x.permute(axes)
+
+
+def _one_hot(labels: LazyArray, num_classes: int = -1) -> LazyArray:
+    return kf.one_hot(labels, num_classes)
+
+
+def _look_up(table: Any, key: Any) -> NoReturn:
+    raise TypeError("A tensor cannot take a lazy index. Write kf.take(table, labels, axis=0).")
+
+
+_FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
+    "shape": lambda x: x.shape,
+    "ndim": lambda x: x.ndim,
+    "astype": kf.astype,
+    "real": kf.real,
+    "imag": kf.imag,
+    "conj conjugate conj_physical": kf.conj,
+    "angle": kf.angle,
+    "reshape": lambda x, shape: x.reshape(shape),
+    "flatten": kf.flatten,
+    "squeeze": kf.squeeze,
+    "unsqueeze expand_dims": kf.unsqueeze,
+    "permute": lambda x, dims: x.permute(dims),
+    "numpy_transpose": _numpy_transpose,
+    "transpose swapdims": lambda x, dim0, dim1: x.swapaxes(dim0, dim1),
+    "swapaxes": kf.swapaxes,
+    "moveaxis movedim": kf.moveaxis,
+    "matrix_transpose linalg_matrix_transpose": kf.matrix_transpose,
+    "adjoint": lambda x: x.mH,
+    "flip": kf.flip,
+    "broadcast_to": lambda x, shape: x.broadcast_to(shape),
+    "cat concat concatenate": kf.concat,
+    "stack": kf.stack,
+    "one_hot": _one_hot,
+    "take": kf.take,
+    "getitem": _look_up,
+    "index_select": lambda x, dim, index: kf.take(x, index, dim),
+    "take_along_axis": kf.take_along_axis,
+    "take_along_dim": lambda x, indices, dim: kf.take_along_axis(x, indices, axis=dim),
+    "diagonal": _diagonal(0, 1),
+    "linalg_diagonal": _diagonal(-2, -1),
+    "trace": lambda x, offset=0, axis1=0, axis2=1: x.trace(offset, axis1, axis2),
+    "linalg_trace": kf.trace,
+    "min amin": _reduction("min"),
+    "max amax": _reduction("max"),
+    "logsumexp special_logsumexp": _reduction("logsumexp"),
+    "softmax special_softmax": kf.softmax,
+    "norm linalg_vector_norm": kf.norm,
+    "linalg_norm": _linalg_norm,
+    "linalg_matrix_norm": _matrix_norm,
+    "matmul linalg_matmul": kf.matmul,
+    "vecdot linalg_vecdot": _vecdot,
+    "matvec": lambda a, v: kf.einsum("...ab,...b->...a", a, v),
+    "vecmat": lambda v, a: kf.einsum("...a,...ab->...b", v.conj(), a),
+    "einsum": _einsum,
+    "inverse linalg_inv": kf.inv,
+    "det linalg_det": kf.det,
+    "logdet": kf.logdet,
+    "cholesky linalg_cholesky": _cholesky,
+    "linalg_solve": kf.solve,
+    **{name: _reduction(name) for name in ("sum", "mean", "prod", "any", "all", "argmin", "argmax")},
+}
+
+OVERRIDES.update({name: function for names, function in _FUNCTIONS.items() for name in names.split()})
