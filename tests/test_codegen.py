@@ -131,8 +131,11 @@ def test_cpu_code_is_vectorised_and_calls_no_maths_library(isa, instruction, nam
 @pytest.mark.parametrize(
     ("isa", "files"),
     [
-        *((isa, "test_elementwise.py test_reductions.py") for isa in ("avx2", "sse")),
-        *(pytest.param(isa, "test_gradients.py test_accuracy.py", marks=pytest.mark.full) for isa in ("avx2", "sse")),
+        *((isa, "test_elementwise.py test_bounds.py test_reductions.py") for isa in ("avx2", "sse")),
+        *(
+            pytest.param(isa, "test_gradients.py test_accuracy.py test_functions.py", marks=pytest.mark.full)
+            for isa in ("avx2", "sse")
+        ),
     ],
 )
 def test_the_suite_passes_on_narrower_vectors(isa, files):

@@ -4,6 +4,7 @@ import math
 import operator
 import re
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import mpmath
@@ -12,13 +13,17 @@ import pytest
 import scipy.special
 import torch
 import torch.nn.functional as F  # noqa: N812
+from programs import ELEMENTWISE
 from support import INF, as_numpy, assert_close, clouds, exact, lazy_sqdist
+from test_codegen import TARGETS
 
 import kernfold as kf
+from kernfold.backends.cpu import jit
 from kernfold.formula import node as graph
 from kernfold.formula.ops import OPS, Op, Takes
 from kernfold.lazy import elementwise, terms
 from kernfold.lazy.catalogue import FUNCTIONS
+from kernfold.runtime import cpu_launch
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -164,12 +169,13 @@ def test_the_matern_hessian_between_coincident_points(nu, curvature, device):
         lambda t: t.asin() + t.acos() + (2 - t).acosh(),
         lambda t: (-t.atanh()).exp() + (-t).log1p().exp() + 1 / (1 - t).rsqrt(),
         lambda t: t.floor() + t.ceil() + t.trunc() + (t / 2).round() + (t - 1).sign() + t % 1 + t // 1,
+        lambda t: (-t.log()).sqrt() + (2 * t).log2() ** 1.5,
     ],
-    ids=["inverses", "poles", "steps"],
+    ids=["inverses", "poles", "steps", "roots of logarithms"],
 )
 def test_sums_keep_arguments_on_the_boundary(function, device, dtype):
     """With a reciprocal, h / h could be on either side of 1."""
-    sizes = torch.tensor([41, 47, 49, 55, 61, 82, 97, 107], dtype=dtype, device=device)
+    sizes = torch.tensor([7, 41, 47, 49, 55, 61, 82, 97, 107], dtype=dtype, device=device)
     for size in sizes:
         x = torch.stack([size, size / 2])
         assert_close(function(per_pair(x) / size).sum(1), 2 * function(exact(x) / exact(size)))
@@ -335,6 +341,31 @@ def test_every_function_is_exported_and_described():
 def test_the_reference_is_up_to_date():
     page = runpy.run_path(str(ROOT / "tools" / "write_operations.py"))["page"]()
     assert (ROOT / "docs" / "operations.md").read_text("utf-8") == page, "Run: python tools/write_operations.py"
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "sse", "neon"])
+def test_no_function_calls_the_c_library(isa, dtype, launches):
+    x, y = clouds(5, 6, 1, dtype=dtype)
+    sum(program(kf.rows(x), kf.cols(y)) for program in ELEMENTWISE.values()).sum(1)
+    (launch,), target = launches, TARGETS[isa]
+    schedule = replace(launch.plan.schedule, lanes=target.unit.vector_bytes // x.element_size())
+    assembly = jit.assembly(cpu_launch.generate(launch.problem, schedule, target)[1], target)
+    callees = set(re.findall(r"^\s(?:callq|bl)\s+(\S+)", assembly, re.MULTILINE))
+    assert callees and all(re.search(f"^{re.escape(callee)}:", assembly, re.MULTILINE) for callee in callees), callees
+
+
+@pytest.mark.parametrize("place", ["column", "loop"])
+def test_functions_of_a_column_alone_and_within_a_loop(place, device, dtype):
+    """On the CPU the first are scalar code, and the second are in a loop over the trailing axis."""
+    x, y = clouds(3, 3, 1 if place == "column" else 600, dtype=dtype, device=device)
+
+    def everything(a, b):
+        return sum(program(a, b) for program in ELEMENTWISE.values()).sum(-1)
+
+    if place == "column":
+        assert_close(everything(kf.cols(x), kf.cols(y)).dense(), everything(exact(x), exact(y))[None])
+    else:
+        assert_close(everything(kf.rows(x), kf.cols(y)).sum(1), everything(exact(x)[:, None], exact(y)).sum(1))
 
 
 def test_sine_and_cosine_of_one_argument_share_their_work():

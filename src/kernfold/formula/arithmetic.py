@@ -27,6 +27,8 @@ from kernfold.formula.ops.record import Lowering
 # `moderate_div` is a cheaper `rough_div`, for a numerator that stays normal when multiplied or divided by this.
 MODERATE: Final = 2.0**64
 
+# The ops whose sign can change when an argument changes by a rounding.
+_MAY_CANCEL: Final = frozenset({"add", "sub", "log", "log2", "log10", "logaddexp", "sin", "cos", "tan", "sinc"})
 _ON_BOOLEANS: Final = {"add": "or", "maximum": "or", "at_least": "or", "mul": "and", "minimum": "and", "at_most": "and"}
 
 
@@ -121,7 +123,9 @@ def _needs(node: Node) -> Argument:
 
 
 def _is_square(node: Node) -> bool:
-    return (node.op == "fixed_power" and node.attr % 2 == 0) or (node.op == "mul" and node.args[0] is node.args[1])
+    if node.op in ("mul", "loop_sum"):
+        return len(node.args) == 2 and node.args[0] is node.args[1]
+    return node.op == "fixed_power" and node.attr % 2 == 0
 
 
 class Arithmetic:
@@ -145,9 +149,7 @@ class Arithmetic:
             self._fast[node] = self._lower_fast(node, args)
             if _is_square(node) or node.op == "exp" or (node.op == "add" and never_negative.issuperset(node.args)):
                 never_negative.add(node)
-            elif not unsure_of_sign.isdisjoint(node.args) or (
-                node.op in ("add", "sub") and self.fast(node) is not exact
-            ):
+            elif not unsure_of_sign.isdisjoint(node.args) or (node.op in _MAY_CANCEL and self.fast(node) is not exact):
                 unsure_of_sign.add(node)
 
     def exact(self, node: Node) -> Node:

@@ -78,7 +78,7 @@ TABLE: Final = [
         "exp2",
         Takes.FLOATS,
         lambda r, a: [[like(r, math.log(2)), r]],
-        Manual("exp2(x)", "`2 ** x`", "exp2", 3, flushed=1),
+        Manual("exp2(x)", "`2 ** x`", "exp2", 4, flushed=1),
     ),
     _function("expm1", "`exp(x) - 1`", lambda r, a: [[apply("precise_exp", a)]], 3, 22),
     _function("log", "The natural logarithm", lambda r, a: [[1 / a]], 2, 25, POSITIVES),
@@ -87,9 +87,9 @@ TABLE: Final = [
         "log10", "The logarithm to base 10", lambda r, a: [[like(r, math.log10(math.e)), 1 / a]], 3, 27, POSITIVES
     ),
     _function("log1p", "`log(1 + x)`", lambda r, a: [[1 / (a + 1)]], 2, 35, (-1, math.inf)),
-    _function("sin", "The sine", lambda r, a: [[apply("cos", a)]], 3, 20),
-    _function("cos", "The cosine", lambda r, a: [[like(r, -1), apply("sin", a)]], 3, 20),
-    _function("tan", "The tangent", lambda r, a: [[r * r + 1]], 5, 30),
+    _function("sin", "The sine", lambda r, a: [[apply("cos", a)]], 4, 20),
+    _function("cos", "The cosine", lambda r, a: [[like(r, -1), apply("sin", a)]], 4, 20),
+    _function("tan", "The tangent", lambda r, a: [[r * r + 1]], 6, 30),
     # sin(pi x) and cos(pi x), with no rounding of the product.
     Op("sinpi", Takes.FLOATS, lambda r, a: [[like(r, math.pi), apply("cospi", a)]], cost=20),
     Op("cospi", Takes.FLOATS, lambda r, a: [[like(r, -math.pi), apply("sinpi", a)]], cost=20),

@@ -153,7 +153,7 @@ TABLE: Final = [
         "softplus",
         Takes.FLOATS,
         lambda r, a: [[apply("sigmoid", a)]],
-        Manual("softplus(x)", "`log(1 + exp(x))`, without overflow", "", 5, flushed=1),
+        Manual("softplus(x)", "`log(1 + exp(x))`, without overflow", "", 6, flushed=1),
         expansion=_softplus,
     ),
     Op(

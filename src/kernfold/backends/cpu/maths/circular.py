@@ -1,7 +1,7 @@
 """The circular functions and their inverses."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
 from kernfold.backends.cpu.maths.coefficients import ASIN, ATAN, COSINE, HALF_PI, SHORT_HALF_PI, SINE, TURN_DIGITS
@@ -75,8 +75,8 @@ def _digit_window(first: Value) -> list[Value]:
     return digits
 
 
-def _reduce_huge_angle(x: Value) -> Value:
-    """For a float64 above 32 in size, what is left after whole quarter turns, times 2^(128 quadrant).
+def _reduce_exactly(x: Value) -> tuple[Value, Value]:
+    """The quadrant and the remainder of a float64 above 32 in size.
 
     x / (2 pi) is multiplied out exactly in base 2^24, but for the digits that only add whole turns (Payne and Hanek).
     """
@@ -105,28 +105,44 @@ def _reduce_huge_angle(x: Value) -> Value:
     high, middle, low = (fraction[at].fma(_DIGIT, fraction[at + 1]) for at in (0, 2, 4))
     # Where the first sum cancels, it is exact.
     turns = low.fma(_DIGIT**-4, middle.fma(_DIGIT**-2, high))
-    rest = turns.fma(4 * HALF_PI[FLOAT64][0], turns * (4 * HALF_PI[FLOAT64][1])) * _DIGIT**-2
-    return rest * power_of_two((quadrant & 3).cast(INT32).cast(FLOAT64) * 128)
+    return quadrant, turns.fma(4 * HALF_PI[FLOAT64][0], turns * (4 * HALF_PI[FLOAT64][1])) * _DIGIT**-2
+
+
+def _reduce(
+    x: Value, pieces: Sequence[float], reduce_far: Callable[[Value], tuple[Value, Value]]
+) -> tuple[Value, Value]:
+    """The quadrant and the remainder: from pieces of pi / 2 where they suffice, and else from `reduce_far`."""
+    is_far = abs(x) > _MODERATE_ANGLE[x.dtype]
+    quadrant, quarters = _nearest_whole(x, 2 / math.pi)
+    rest = x
+    for piece in pieces:
+        rest = quarters.fma(-piece, rest)
+    quadrant_cell, rest_cell = Cell(quadrant), Cell(rest)
+    with x.builder.when(is_far):
+        far_quadrant, far_rest = reduce_far(x.cast(FLOAT64))
+        quadrant_cell.set(is_far.where(far_quadrant.cast(quadrant.dtype), quadrant))
+        rest_cell.set(is_far.where(far_rest.cast(x.dtype), rest))
+    return quadrant_cell.get(), rest_cell.get()
+
+
+def _packed_remainder(x: Value) -> Value:
+    """The remainder times 2^(128 quadrant), since a subroutine has one result."""
+    quadrant, rest = _reduce(x, SHORT_HALF_PI, _reduce_exactly)
+    return rest * (((quadrant & 3) * 128 + EXPONENT_BIAS[FLOAT64]) << 52).bits_as(FLOAT64)
+
+
+def _reduce_out_of_line(x: Value) -> tuple[Value, Value]:
+    packed = out_of_line(_packed_remainder, x)
+    # No remainder of a large angle is below 2^-64, so the exponent tells the quadrant.
+    quadrant = (abs(packed).bits_as(INT64) - ((EXPONENT_BIAS[FLOAT64] - 100) << 52)) >> 59
+    return quadrant, packed * ((quadrant * -128 + EXPONENT_BIAS[FLOAT64]) << 52).bits_as(FLOAT64)
 
 
 def radians(x: Value, has_fma: bool) -> Angle:
-    integers = SAME_WIDTH_INT[x.dtype]
     # Without fused products, the pieces must be short and the arithmetic wide.
-    rest, pieces = (x, HALF_PI[x.dtype]) if has_fma else (x.cast(FLOAT64), SHORT_HALF_PI)
-    huge = abs(x) > _MODERATE_ANGLE[rest.dtype]
-    quadrant, quarters = _nearest_whole(rest, 2 / math.pi)
-    for piece in pieces:
-        rest = quarters.fma(-piece, rest)
-    quadrant, rest = quadrant.cast(integers), rest.cast(x.dtype)
-    quadrant_cell, rest_cell = Cell(quadrant), Cell(rest)
-    with x.builder.when(huge):
-        packed = out_of_line(_reduce_huge_angle, x.cast(FLOAT64))
-        # No remainder is below 2^-64, so its exponent tells the quadrant.
-        far_quadrant = (abs(packed).bits_as(INT64) - ((EXPONENT_BIAS[FLOAT64] - 100) << 52)) >> 59
-        far_rest = packed * ((far_quadrant * -128 + EXPONENT_BIAS[FLOAT64]) << 52).bits_as(FLOAT64)
-        quadrant_cell.set(huge.where(far_quadrant.cast(integers), quadrant))
-        rest_cell.set(huge.where(far_rest.cast(x.dtype), rest))
-    return _angle(quadrant_cell.get(), rest_cell.get())
+    wide, pieces = (x, HALF_PI[x.dtype]) if has_fma else (x.cast(FLOAT64), SHORT_HALF_PI)
+    quadrant, rest = _reduce(wide, pieces, _reduce_out_of_line)
+    return _angle(quadrant.cast(SAME_WIDTH_INT[x.dtype]), rest.cast(x.dtype))
 
 
 def half_turns(x: Value) -> Angle:
