@@ -46,6 +46,9 @@ class Place:
         """Whether a derivative in `array` may be asked for."""
         return False
 
+    def detached(self, array: Any) -> Any:
+        return array
+
     def native_dtype(self, dtype: str) -> Any:
         raise NotImplementedError
 

@@ -62,6 +62,9 @@ class _TorchPlace(Place):
     def is_tracked(self, array: Any) -> bool:
         return torch_autograd.is_tracked(array)
 
+    def detached(self, array: Any) -> Any:
+        return array.detach()
+
     def native_dtype(self, dtype: str) -> Any:
         return _DTYPES[dtype]
 

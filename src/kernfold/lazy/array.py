@@ -33,6 +33,10 @@ def wrap(result: Any) -> Any:
     return LazyArray(result) if type(result) is Term else result
 
 
+def _from_last(order: Sequence[Term]) -> LazyArray:
+    return LazyArray(order[-1])
+
+
 def _reduction(name: str, doc: str) -> Callable[..., Any]:
     def method(
         self: LazyArray,
@@ -211,13 +215,11 @@ class LazyArray(Elementwise):
         They ascend; ties go to the lowest index, and NaN comes last, as in a stable sort. Both pair axes at once
         become one axis, with the flat indices `i * N + j`.
         """
-        values, indices = reduce.reduce(self._term, "kmin", either_axis(axis, dim), False, Options(device, k=k))
-        return values, indices
+        return reduce.k_extrema(self._term, "kmin", k, either_axis(axis, dim), device)
 
     def kmax(self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None) -> tuple[Array, Array]:
         """As `kmin`, for the `k` largest values. They descend, and NaN comes first."""
-        values, indices = reduce.reduce(self._term, "kmax", either_axis(axis, dim), False, Options(device, k=k))
-        return values, indices
+        return reduce.k_extrema(self._term, "kmax", k, either_axis(axis, dim), device)
 
     def reduce(
         self,
@@ -276,6 +278,10 @@ class LazyArray(Elementwise):
     def dense(self, *, device: object = None) -> Array:
         """Every value, as an ordinary array. This alone takes memory for all pairs."""
         return reduce.dense(self._term, device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With arguments listed before their users, pickle and deepcopy need no recursion.
+        return _from_last, (terms.walk(self._term),)
 
     def __len__(self) -> int:
         return self.shape[0]

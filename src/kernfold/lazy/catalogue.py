@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from kernfold.formula.dtypes import BOOL, FLOATS
+from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOATS
 from kernfold.formula.ops import OPS, Bound, Manual
 from kernfold.formula.ops.matern import MATERN_OPS
 from kernfold.formula.ops.record import POSITIVES
@@ -40,7 +40,7 @@ def _arithmetic(name: str, left: Any, right: Any) -> Term:
 
 
 def _power(base: Any, exponent: Any) -> Term:
-    if not any(isinstance(operand, Term) and operand.dtype in FLOATS for operand in (base, exponent)):
+    if not (type(base) is Term and base.dtype in FLOATS):
         is_fixed = isinstance(exponent, int | np.integer) and exponent <= terms.LARGEST_FIXED_EXPONENT
         if not is_fixed and _is_integer(elementwise("mul", base, exponent)):
             return elementwise("integer_power", base, exponent)
@@ -80,10 +80,14 @@ def _clip(x: Any, low: Any = None, high: Any = None) -> Term:
 
 
 def _isinf(x: Term) -> Term:
+    if x.dtype in COMPLEXES:
+        return elementwise("or", *(_isinf(terms.complex_part(x, part)) for part in ("real", "imag")))
     return elementwise("ne", x, x) if _is_whole(x) else elementwise("eq", elementwise("abs", x), math.inf)
 
 
 def _isfinite(x: Term) -> Term:
+    if x.dtype in COMPLEXES:
+        return elementwise("and", *(_isfinite(terms.complex_part(x, part)) for part in ("real", "imag")))
     return elementwise("eq", x, x) if _is_whole(x) else elementwise("lt", elementwise("abs", x), math.inf)
 
 

@@ -221,7 +221,7 @@ def _logsumexp(name: str, term: Term, span: Span, options: Options) -> Term | Jo
         shift, total = (_regrouped(array, span, call.place, span.layout.value) for array in results)
         value = reduce(shift, name, 0, False, Options(options.device, weights=total))
         if weights is not None and terms.is_tracked(weights):
-            value = _summed_again(score, weights, span, value, options.device)
+            value = _summed_again(score, weights, span, call.place.detached(value), options.device)
         return delivered(value, call.place, dtype, span.shape)
 
     keep = ("value",) if len(span.axes) == 1 else ("shift", "total")
@@ -232,7 +232,7 @@ def _logsumexp(name: str, term: Term, span: Span, options: Options) -> Term | Jo
 
 def _summed_again(score: Term, weights: Term, span: Span, value: Any, device: object) -> Any:
     """The same log-sum-exp about one shift. A row whose weights are all 0 has none of its own for their gradient."""
-    shift = trailing.zero_unless_finite(terms.unary("detach", span_result_term(value, span)))
+    shift = trailing.zero_unless_finite(span_result_term(value, span))
     total = reduce(trailing.weighted_exp(score, shift, weights), "sum", span.axes, True, Options(device))
     return dense(elementwise("add", terms.unary("log", span_result_term(total, span)), shift), device)
 
@@ -295,6 +295,10 @@ def _first_extremum(name: str, term: Term, span: Span, options: Options) -> Term
     return Job([Part(kind, keep)], [trailing.ordered(term, name)], finish)
 
 
+def _k_part(name: str, k: int) -> Part:
+    return Part(kinds.KMin if name == "kmin" else kinds.KMax, ("value", "index"), 1, k)
+
+
 def _k_extrema(name: str, term: Term, span: Span, options: Options) -> Job:
     layout, at, k = span.layout, span.layout.row_axis, whole_number(options.k, "k")
     if not span.pair_axis or not set(span.axes) <= {at, at + 1}:
@@ -320,8 +324,7 @@ def _k_extrema(name: str, term: Term, span: Span, options: Options) -> Job:
             values, indices = values.swapaxes(at, at + 1), indices.swapaxes(at, at + 1)
         return delivered(_in_own_order(values, term.dtype), call.place, term.dtype), indices
 
-    part = Part(kinds.KMin if name == "kmin" else kinds.KMax, ("value", "index"), k=each)
-    return Job([part], [trailing.ordered(term, name)], finish)
+    return Job([_k_part(name, each)], [trailing.ordered(term, name)], finish)
 
 
 # Each reduction, and the options that it takes besides `device`.
@@ -403,6 +406,16 @@ def reduce(term: Term, name: str, axis: Any, keepdims: bool, options: Options | 
         if request and layout.rows and layout.cols and not keepdims:
             return prepare([term], layout, term.place, request, None).run()[0]
     return reduce_each(term, (name,), axis, keepdims, options or Options())[0]
+
+
+def k_extrema(term: Term, name: str, k: Any, axis: Any, device: object) -> tuple[Any, Any]:
+    """`reduce` for "kmin" and "kmax", with a short cut for the usual case."""
+    layout = term.layout
+    if type(k) is type(axis) is int and term.dtype in FLOATS and axis == layout.row_axis + 1 and 1 <= k <= layout.cols:
+        values, indices = prepare([term], layout, term.place, Request(COL, (_k_part(name, k),)), device).run()
+    else:
+        values, indices = reduce(term, name, axis, False, Options(device, k=k))
+    return values, indices
 
 
 def softmax(term: Term, axis: Any) -> Term:

@@ -102,16 +102,16 @@ def derived(term: Term, name: str, attr: Any = None, value: Shape | None = None,
     return Term((name, dtype, attr), (term,), layout, dtype, term.place)
 
 
-def walk(roots: Sequence[Term]) -> list[Term]:
-    """Every term under `roots` once."""
-    order = list(dict.fromkeys(roots))
-    seen = set(order)
-    for term in order:
-        for arg in term.args:
-            if arg not in seen:
-                seen.add(arg)
-                order.append(arg)
-    return order
+def walk(root: Term) -> list[Term]:
+    """Every term under `root` once, arguments before their users."""
+    done: dict[Term, None] = {}
+    pending = [root]
+    while pending:
+        if pending[-1] not in done and (missing := [arg for arg in pending[-1].args if arg not in done]):
+            pending += missing
+        else:
+            done[pending.pop()] = None
+    return list(done)
 
 
 def is_tracked(term: Term) -> bool:
@@ -119,7 +119,7 @@ def is_tracked(term: Term) -> bool:
     place = term.place
     if place is None or place is NUMPY:
         return False
-    return any(place.is_tracked(each.held) for each in walk([term]) if each.step[0] == "array")
+    return any(place.is_tracked(each.held) for each in walk(term) if each.step[0] == "array")
 
 
 def as_array(value: Any, place: Place | None = None, float_dtype: str = FLOAT64) -> tuple[Any, ArrayInfo]:
