@@ -1,8 +1,8 @@
 """A problem's formulas as scalar machine arithmetic, sorted by how often each value must be computed."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from typing import Final
+from functools import cached_property, lru_cache
+from typing import Final, NamedTuple
 
 from kernfold.formula import node as graph
 from kernfold.formula.arithmetic import Arithmetic
@@ -10,6 +10,7 @@ from kernfold.formula.dtypes import FLOAT32, FLOAT64, FLOATS, ITEMSIZE
 from kernfold.formula.loops import executions, nest_executions
 from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node
 from kernfold.formula.ops import OPS
+from kernfold.formula.prescaled import prescaled
 from kernfold.formula.scalars import is_wide, result_nest, scalarise
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import Reduction, Sum, WeightedLogSumExp
@@ -62,6 +63,15 @@ def words(nodes: Iterable[Node]) -> int:
     return sum(max(ITEMSIZE[node.dtype] // 4, 1) for node in nodes)
 
 
+class NearOrigin(NamedTuple):
+    """What may run instead of the fast form, if `conditions` hold on all rows. See `formula.prescaled`."""
+
+    more_per_row: list[Node]
+    conditions: list[Node]
+    per_pair: list[Node]
+    inputs: Inputs
+
+
 class Body:
     def __init__(self, problem: Problem) -> None:
         self.reductions = reductions = problem.reductions
@@ -99,6 +109,21 @@ class Body:
         self.column_values = [node for node in read if node.depends == COL]
         self.row_words = words(node for node in read if node.depends == ROW)
         self._measure(nodes)
+
+    @cached_property
+    def near_origin(self) -> NearOrigin | None:
+        if self.has_loops or not all(isinstance(reduction, Sum) for reduction in self.reductions):
+            return None
+        if (rewritten := prescaled(_flat(self.fast))) is None:
+            return None
+        roots, known = iter(rewritten.roots), set(self.per_row)
+        nodes = graph.walk([*rewritten.roots, *rewritten.conditions])
+        return NearOrigin(
+            [node for node in nodes if not node.depends & COL and node not in known],
+            rewritten.conditions,
+            [node for node in nodes if node.depends == PAIR],
+            [[[next(roots) for _ in components] for components in inputs] for inputs in self.fast],
+        )
 
     def _measure(self, nodes: Sequence[Node]) -> None:
         """Estimates for the planner."""

@@ -15,8 +15,8 @@ from kernfold.schedule.task import Slots, Task
 
 # Terms of a sum over a wide axis that are added plainly before a compensated step.
 _CHAIN: Final = 16
-# An innermost loop of no more operations is unrolled by a back end that wants it.
-_SHORT_BODY: Final = 100
+# A back end that wants to may unroll an innermost loop to this many operations.
+_UNROLLED_BODY: Final = 640
 
 
 class Scope(NamedTuple):
@@ -80,7 +80,7 @@ class Evaluator:
             if (slot, axes) not in points:
                 points[slot, axes] = task.point(slot, axes, width, scope.column)
             point = points[slot, axes].advance(args[0]) if args else points[slot, axes]
-            return widened(point.load(component), task.stored_dtype(slot))
+            return widened(point.load(component, never_written=bool(args)), task.stored_dtype(slot))
         if op == "read":
             value = Slots(args[0], task.own_rows).get(args[1] if args[1].ref.name else int(args[1].ref.constant))
             return self._same_on_all_lanes(node, value.cast(node.dtype))
@@ -112,7 +112,8 @@ class Evaluator:
                 return
             counter, body = remaining[0], loop_body(roots, remaining[0])
             is_innermost = len(remaining) == 1 and not any(node.op in LOOPS for node in body)
-            unroll = 4 if is_innermost and len(body) * len(scopes) <= _SHORT_BODY else 1
+            fitting = [times for times in (4, 2) if times * len(body) * len(scopes) <= _UNROLLED_BODY]
+            unroll = fitting[0] if is_innermost and fitting else 1
             for value in self._count(counter.length, unroll, settle if len(remaining) == 1 else None):
                 counters.append(value)
                 for scope in scopes:

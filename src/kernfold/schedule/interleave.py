@@ -30,6 +30,8 @@ def _copied(body: list[Statement], copies: Sequence[int], lanes: int, private: f
             own = private | _defined_in(statement.body) if apart else private
             for group in [[copy] for copy in copies] if apart else [copies]:
                 yield When(of(statement.condition, group[0]), list(_copied(statement.body, group, lanes, own)))
+        elif statement.op == "on_all_rows":
+            yield Do(statement.op, tuple(of(statement.args[0], copy) for copy in copies), statement.result)
         else:
             op, args, result, attr = statement.op, statement.args, statement.result, statement.attr
             varying = result.varying if result else op in _BY_LANE or any(arg.varying for arg in args)

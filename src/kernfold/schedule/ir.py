@@ -186,9 +186,9 @@ class Value:
     def advance(self, elements: Value) -> Value:
         return self.builder.define("advance", (self, elements), self.dtype)
 
-    def load(self, offset: int = 0) -> Value:
-        target = self.dtype[1:]
-        return self.builder.define("load", (self,), INT32 if target in SMALL_INTEGERS else target, attr=offset)
+    def load(self, offset: int = 0, never_written: bool = False) -> Value:
+        op, target = "load_input" if never_written else "load", self.dtype[1:]
+        return self.builder.define(op, (self,), INT32 if target in SMALL_INTEGERS else target, attr=offset)
 
     def store(self, offset: int, value: Value, mask: Value | None = None) -> None:
         self.builder.perform("store", self, value, *([] if mask is None else [mask]), attr=offset)
@@ -295,6 +295,10 @@ class Builder:
     def shared(self, dtype: str, count: int) -> Value:
         """A pointer to memory that all lanes of a task see, once they have passed a `barrier`."""
         return self.define("shared", (), f"*{dtype}", attr=count)
+
+    def on_all_rows(self, condition: Value) -> Value:
+        """Whether `condition` holds for the whole task. It is a barrier too."""
+        return self.define("on_all_rows", (condition,), BOOL, varying=False)
 
     def barrier(self) -> None:
         self.perform("barrier")

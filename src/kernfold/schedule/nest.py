@@ -74,8 +74,20 @@ class _Nest:
         self._columns = kind(task, body, self._evaluator, self._row_values)
         checks = [_is_normal(self._row_values[factor]) for factor in body.folded_factors]
         may_be_fast = reduce(Value.__and__, checks) if checks else None
-        chunk, longest = task.schedule.chunk, task.schedule.block
+        near = body.near_origin if task.schedule.prescaled else None
+        if near is None:
+            self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
+            return
+        self._evaluator.evaluate(near.more_per_row, [Scope(self._row_values)])
+        is_near = b.on_all_rows(reduce(Value.__and__, [*checks, *(self._row_values[each] for each in near.conditions)]))
+        with b.when(is_near):
+            self._visit_tiles(near.per_pair, near.inputs, None)
+        with b.when(~is_near):
+            self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
 
+    def _visit_tiles(self, nodes: list[Node], inputs: Inputs, may_be_fast: Value | None) -> None:
+        task, body, b = self.task, self._body, self.task.builder
+        chunk, longest = task.schedule.chunk, task.schedule.block
         for first in b.loop(task.start, task.stop, self._columns.length):
             count = (task.stop - first).at_most(self._columns.length).cast(INT32)
             self._columns.prepare(first)
@@ -85,11 +97,11 @@ class _Nest:
             for block in b.loop(0, in_blocks, longest):
                 length = BLOCK if chunk > 1 and longest == BLOCK else (in_blocks - block).at_most(longest)
                 for offset in b.loop(0, length, chunk):
-                    self._absorb(first, block + offset, chunk, body.fast_per_pair, body.fast)
+                    self._absorb(first, block + offset, chunk, nodes, inputs)
                 self._settle()
             if chunk > 1:
                 for position in b.loop(in_blocks, fast_count):
-                    self._absorb(first, position, 1, body.fast_per_pair, body.fast)
+                    self._absorb(first, position, 1, nodes, inputs)
                     self._settle()
             if may_be_fast is not None:
                 for position in b.loop(fast_count, count):

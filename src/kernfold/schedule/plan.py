@@ -18,10 +18,13 @@ BLOCK: Final = 32
 CHAIN: Final = 16
 
 _MAX_PARTIAL_BYTES: Final = 64 << 20
+# Wide results would otherwise leave no room to split the columns of a few thousand rows.
+_MAX_WIDE_PARTIAL_BYTES: Final = 256 << 20
 # Instructions in one step of a formula with loops.
 _LOOPED_CODE_SIZE: Final = 800
 
 _CPU_TASKS: Final = 256
+_CPU_LONGEST_REGISTER_LIST: Final = 16
 # In vector instructions: about 20 microseconds and 30 milliseconds.
 _CPU_SHORTEST_TASK: Final = 100_000
 _CPU_LONGEST_TASK: Final = 150_000_000
@@ -30,8 +33,10 @@ _WARP: Final = 32
 _WARP_SCHEDULERS: Final = 4
 _GPU_TASKS_PER_MULTIPROCESSOR: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # Lanes, rows a lane and chunk for sums of a dozen operations or fewer. Measured on an H100.
-_GPU_LIGHT_SUM: Final = (256, 6, 32)
-_GPU_LONGEST_REGISTER_LIST: Final = 32
+_GPU_LIGHT_SUM: Final = (256, 6, 16)
+_GPU_LONGEST_REGISTER_LIST: Final = 12
+# What a thread may hold of its rows and their results, out of 255.
+_GPU_ROW_REGISTERS: Final = 170
 # In clock cycles.
 _GPU_TASK_START: Final = 400
 _GPU_SECOND_LAUNCH: Final = 12_000
@@ -72,6 +77,7 @@ class Schedule:
     longest_register_list: int  # a longer kmin list lives in memory
     block: int = BLOCK  # columns between compensated steps; only plain sums may take more than `BLOCK`
     branch_free: bool = False  # the inner loop, which then gains more from registers than from resident threads
+    prescaled: bool = False  # with a second loop, for rows near the origin
     split: bool = False  # tasks leave partial results, which a second kernel merges
     batch_rank: int = 1
     index_dtype: str = "int32"
@@ -109,21 +115,30 @@ class _Work:
         scores = sum(r.formulas[0].size for r in reductions if isinstance(r, LogSumExp))
         self.per_pair = max(body.operations + body.result_words + exp_cost * (body.exponentials + scores) + scores, 1)
         self.list_length = max((r.k for r in reductions if isinstance(r, KMin)), default=0)
-        self.insertion = (5 * self.list_length + 20) * body.result_words if self.list_length else 0
+        self._lists = sum(r.formulas[0].size for r in reductions if isinstance(r, KMin))
         self.state_words = body.result_words * 2 * max(self.list_length, 1)
         # The same, of what is unrolled. A loop costs registers and code only once.
         self.code_size, self.state_registers = self.per_pair, self.state_words
+        self._partial_bytes = _MAX_PARTIAL_BYTES if self.state_words < 256 else _MAX_WIDE_PARTIAL_BYTES
         if body.has_loops:
             self.per_pair += body.column_operations
             self.code_size = body.code_size + body.register_words + exp_cost * bool(body.exponentials + scores) + 1
             self.state_registers = body.register_words * 2 * max(self.list_length, 1)
 
-    def warm_up(self, lanes: int, span: int) -> int:
+    def warm_up(self, lanes: int, span: int, longest_register_list: int) -> int:
         """A kmin list starts empty, so its first columns mostly enter it on one lane or another."""
-        return min(span, 4 * lanes * self.list_length) * self.insertion
+        if not (k := self.list_length):
+            return 0
+
+        def entries(room: int) -> float:
+            return span if span <= room else room * (1 + math.log(span / room))
+
+        if k <= longest_register_list:
+            return int(self._lists * entries(lanes * k) * (5 * k + 20))
+        return int(self._lists * (entries(lanes * k) * 25 + entries(k) * 9 * k))
 
     def most_splits(self, rows: int, cols: int) -> int:
-        return max(min(_MAX_PARTIAL_BYTES // max(2 * self.state_words * rows, 1), cols // BLOCK), 1)
+        return max(min(self._partial_bytes // max(2 * self.state_words * rows, 1), cols // BLOCK), 1)
 
 
 def _span(cols: int, splits: int) -> int:
@@ -147,18 +162,19 @@ def _cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) 
         copies = min(in_flight, unit.vector_bytes // 16) if has_rows else 1
         chunk = _largest_power_of_two(_LOOPED_CODE_SIZE // (work.code_size * copies), 8 if copies == 1 else 4)
     if work.list_length:
-        copies, chunk = 1, chunk if body.has_loops and work.list_length <= 16 else 1
+        copies, chunk = 1, chunk if body.has_loops and work.list_length <= _CPU_LONGEST_REGISTER_LIST else 1
     row_blocks = _ceil_div(rows, lanes * copies)
     groups = batches * row_blocks
 
     whole = cols * work.per_pair * copies
-    worth_a_task = _CPU_SHORTEST_TASK + 4 * copies * work.warm_up(lanes, cols)
+    worth_a_task = _CPU_SHORTEST_TASK + 4 * copies * work.warm_up(lanes, cols, _CPU_LONGEST_REGISTER_LIST)
     splits = min(_ceil_div(_CPU_TASKS, max(groups, 1)), whole // worth_a_task)
     # Ctrl-C is served between tasks.
     splits = max(splits, _ceil_div(whole, _CPU_LONGEST_TASK), 1)
     span = _span(cols, min(splits, work.most_splits(groups * lanes * copies, cols)))
-    cost = copies * (min(span, cols) * work.per_pair + work.warm_up(lanes, min(span, cols)) + 100)
-    schedule = Schedule(lanes, copies, chunk, tile=0, longest_register_list=16)
+    columns = min(span, cols)
+    cost = copies * (columns * work.per_pair + work.warm_up(lanes, columns, _CPU_LONGEST_REGISTER_LIST) + 100)
+    schedule = Schedule(lanes, copies, chunk, tile=0, longest_register_list=_CPU_LONGEST_REGISTER_LIST)
     return Plan(schedule, batches, row_blocks, max(_ceil_div(cols, span), 1), span, cost)
 
 
@@ -178,29 +194,36 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
     """From the most rows a task to the fewest. The bounds keep registers and unrolled code in check."""
     work = _gpu_work(body)
     only_adds = all(isinstance(reduction, Sum) for reduction in body.reductions)
-    column_bytes = 16 * _ceil_div(words(body.column_values), 4)
+    loads = _ceil_div(words(body.column_values), 4)
     can_stage = all(node.op != "table" for node in body.column_values)
-    most_rows = min(64 // max(body.row_words + work.state_registers, 1), 100 // work.code_size)
-    longest_chunk = 1 if work.list_length > _GPU_LONGEST_REGISTER_LIST else 16 if only_adds else 8
+    row_registers = max(body.row_words + work.state_registers, 1)
+    most_rows = min(64 // row_registers, 100 // work.code_size)
+    has_queue = work.list_length > _GPU_LONGEST_REGISTER_LIST
+    longest_chunk = 4 if has_queue else 16 if only_adds else 8
 
     def schedule(lanes: int, rows_per_lane: int, chunk: int = 0) -> Schedule:
-        fitting = min(1200 // (work.code_size * rows_per_lane), 256 // max(column_bytes, 1))
-        if body.has_loops:
-            fitting = min(fitting, 8, 16 // rows_per_lane)
+        fitting = min(1200 // (work.code_size * rows_per_lane), 16 // max(loads, 1))
         chunk = chunk or _largest_power_of_two(fitting, longest_chunk)
-        tile = _gpu_tile(column_bytes, lanes, rows_per_lane) if can_stage else 0
-        return Schedule(lanes, rows_per_lane, chunk, tile, _GPU_LONGEST_REGISTER_LIST, branch_free=only_adds)
+        tile = _gpu_tile(16 * loads, lanes, rows_per_lane) if can_stage else 0
+        # Wide sums are in memory, where compensating them often is dear.
+        block = CHAIN * CHAIN if body.has_loops and only_adds and chunk >= CHAIN else BLOCK
+        return Schedule(lanes, rows_per_lane, chunk, tile, _GPU_LONGEST_REGISTER_LIST, block, branch_free=only_adds)
 
     def scratch_fits(each: Schedule) -> bool:
         in_scratch = body.row_table_words + each.chunk * body.column_table_words + work.state_words
         return 4 * in_scratch * each.rows_per_task <= _GPU_TASK_SCRATCH_BYTES
 
+    # Loading a wide column takes longer than its arithmetic, unless several rows share it.
+    sharing_rows = min(_ceil_div(32 * loads, work.code_size), _GPU_ROW_REGISTERS // row_registers, 4)
     if body.has_loops:
-        rows_per_lane = (rows for rows in (4, 2, 1) if rows <= max(most_rows, 1))
+        rows_per_lane = (rows for rows in (2, 1) if rows <= max(most_rows, 1))
         yield from filter(scratch_fits, (schedule(4 * _WARP, rows) for rows in rows_per_lane))
+    elif sharing_rows > max(most_rows, 1) and not work.list_length:
+        rows = _largest_power_of_two(sharing_rows, 4)
+        yield schedule(4 * _WARP, rows, _largest_power_of_two(2000 // (work.code_size * rows), 8))
     else:
-        if only_adds and most_rows >= 8 and column_bytes <= 16:
-            yield replace(schedule(*_GPU_LIGHT_SUM), block=CHAIN * CHAIN)
+        if only_adds and most_rows >= 8 and loads <= 1:
+            yield replace(schedule(*_GPU_LIGHT_SUM), block=CHAIN * CHAIN, prescaled=body.near_origin is not None)
         yield schedule(4 * _WARP, _largest_power_of_two(most_rows, 4))
     yield schedule(_WARP, 1)
 
@@ -211,11 +234,15 @@ def gpu_workers(multiprocessors: int, lanes: int, scratch_bytes: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def _gpu_options(body: Body) -> tuple[_Work, list[tuple[Schedule, int]]]:
+def _gpu_options(body: Body) -> tuple[_Work, list[tuple[Schedule, float]]]:
     """The schedules worth trying, each with its instructions for one column."""
-    work = _gpu_work(body)
-    loads = work.per_pair // 4 if body.has_loops else _ceil_div(words(body.column_values), 4)
-    return work, [(each, each.rows_per_lane * work.per_pair + 2 * loads) for each in gpu_schedules(body)]
+    work, column_words = _gpu_work(body), words(body.column_values)
+    loads = work.per_pair // 4 if body.has_loops else _ceil_div(column_words, 4)
+    # The lanes of a task share the work of staging.
+    return work, [
+        (each, each.rows_per_lane * work.per_pair + 2 * loads + 8 * column_words / each.lanes)
+        for each in gpu_schedules(body)
+    ]
 
 
 def _gpu_plan(body: Body, gpu: Multiprocessors, batches: int, rows: int, cols: int) -> Plan:
@@ -229,7 +256,8 @@ def _gpu_plan(body: Body, gpu: Multiprocessors, batches: int, rows: int, cols: i
         for wanted in sorted({1, *(min(splits, most) for splits in (2, 8, *filling) if splits)}):
             span = _span(cols, wanted)
             splits, columns = _ceil_div(cols, span) or 1, min(span, cols)
-            cost = columns * column_cost + schedule.rows_per_lane * work.warm_up(_WARP, columns)
+            warm_up = work.warm_up(_WARP, columns, schedule.longest_register_list)
+            cost = int(columns * column_cost) + schedule.rows_per_lane * warm_up
             # The busiest multiprocessor sets the time, and it takes a few warps to hide each other's stalls.
             turns = _ceil_div(groups * splits, gpu.count) * schedule.lanes / (_WARP * _WARP_SCHEDULERS)
             cycles = (cost + _GPU_TASK_START) * (turns + 1)

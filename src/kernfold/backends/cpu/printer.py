@@ -220,7 +220,7 @@ class _Function:
             return f"extractelement {self._typed(first, True)}, i32 0"
         if op == "get":
             return f"load {kind}, ptr %{first.name}"
-        if op in ("load", "load_lanes"):
+        if op in ("load", "load_input", "load_lanes"):
             return self._load(do, result)
         if op == "advance":
             return f"getelementptr {STORED[first.dtype[1:]]}, {', '.join(self._typed(a, a.varying) for a in do.args)}"

@@ -74,6 +74,11 @@ def _expression(do: Do, dtype: str) -> str:
     op, args = do.op, [_name(arg) for arg in do.args]
     if op == "argument":
         return _argument(do, dtype)
+    if op == "on_all_rows":
+        return f"__syncthreads_and({' & '.join(args)})"
+    if op == "load_input":
+        # Free to move ahead of stores.
+        return f"__ldg(({'char*' if dtype == BOOL else _type(do.args[0].dtype)}){args[0]} + {do.attr})"
     if op == "bitcast":
         return f"{_BITCASTS[dtype]}({args[0]})"
     if dtype in (INT32, INT64):
@@ -133,7 +138,7 @@ def print_module(kernels: Sequence[Kernel]) -> str:
         lines.append(f'\nextern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}({parameter}) {{')
         if kernel.scratch_bytes:
             lines += [
-                f"  long long scratch = arguments.word[{count - 2}] + blockIdx.x * {kernel.scratch_bytes}LL;",
+                f"  char* scratch = (char*)arguments.word[{count - 2}] + blockIdx.x * {kernel.scratch_bytes}LL;",
                 f"  for (long long task = blockIdx.x; task < arguments.word[{count - 1}]; task += gridDim.x) {{",
             ]
             _block(kernel.body, "    ", lines)

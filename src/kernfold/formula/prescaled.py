@@ -1,0 +1,67 @@
+"""A Gaussian with one operation less, for rows that lie within a few bandwidths of the origin.
+
+`exp2(-c * sum((x - y) ** 2))` becomes `exp2(-sum(fma(y, -r, x * r) ** 2))`, with `r = sqrt(c)`. Rounding `x * r` moves
+the row by half a unit in its last place, and so changes a term by at most `0.42 |x r| eps (1 + |t|)`, where `t` is its
+exponent. The other roundings are those of the plain form.
+"""
+
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from kernfold.formula import node as graph
+from kernfold.formula.dtypes import SMALLEST_NORMAL
+from kernfold.formula.node import COL, PAIR, ROW, Node, apply
+
+# The largest |x r|: 7 bandwidths, at which the change is 2.5 eps.
+_FARTHEST: Final = 6.0
+
+
+class Prescaled(NamedTuple):
+    """`roots` may stand in for the plain ones on the rows where all `conditions` hold."""
+
+    roots: list[Node]
+    conditions: list[Node]
+
+
+def _coordinates(total: Node) -> list[tuple[Node, Node]] | None:
+    """The row's and the column's side of each difference, if `total` is a chain of their squares."""
+    found = []
+    while total.op in ("fma", "mul") and total.args[0] is total.args[1] and total.args[0].op == "sub":
+        row, col = sorted(total.args[0].args, key=lambda side: side.depends)
+        if (row.depends, col.depends) != (ROW, COL):
+            return None
+        found.append((row, col))
+        if total.op == "mul":
+            return found
+        total = total.args[2]
+    return None
+
+
+def _sum_of_squares(values: Sequence[Node]) -> Node:
+    total = values[0] * values[0]
+    for value in values[1:]:
+        total = apply("fma", value, value, total)
+    return total
+
+
+def _count_per_pair(roots: Sequence[Node]) -> int:
+    return sum(node.depends == PAIR and node.op != "neg" for node in graph.walk(roots))
+
+
+def prescaled(roots: Sequence[Node]) -> Prescaled | None:
+    """Of scalar formulas in their fast form. None if nothing is saved, as when the differences have other users."""
+    new: dict[Node, Node] = {}
+    conditions = []
+    for node in graph.walk(roots):
+        new[node] = graph.make(node.op, [new[arg] for arg in node.args], node.attr, (), node.dtype, node.depends)
+        if node.op == "exp2" and node.args[0].op == "mul":
+            distance, scale = node.args[0].args
+            if not scale.depends and (sides := _coordinates(distance)):
+                root = apply("sqrt", -scale)
+                rows = [row * root for row, _ in sides]
+                steps = [apply("fma", col, -root, row) for row, (_, col) in zip(rows, sides, strict=True)]
+                new[node] = apply("exp2", -_sum_of_squares(steps))
+                conditions.append(apply("le", _sum_of_squares(rows), _FARTHEST**2))
+                conditions.append(apply("le", SMALLEST_NORMAL[node.dtype], -scale))
+    rewritten = [new[root] for root in roots]
+    return Prescaled(rewritten, conditions) if _count_per_pair(rewritten) < _count_per_pair(roots) else None
