@@ -227,3 +227,30 @@ def test_a_deep_formula_with_hundreds_of_numbers(device):
     for step in range(600):
         lazy, dense = abs(lazy - step / 1000), abs(dense - step / 1000)
     assert_close(lazy.sum(axis=1), dense.sum(1))
+
+
+@pytest.mark.parametrize(("m", "n"), [(40, 1500), (2, 600_000)])
+@pytest.mark.parametrize("name", ["kmin", "kmax"])
+def test_lists_of_1024(name, m, n, device):
+    x, y = ((64 * points).round() for points in clouds(m, n, 2, dtype=torch.float32, device=device))
+    want = dense_sqdist(x, y).sort(dim=1, stable=True, descending=name == "kmax")
+    for got, expected in zip(getattr(lazy_sqdist(x, y), name)(1024, axis=1), want, strict=True):
+        assert_close(got, expected[:, :1024])
+
+
+@pytest.mark.parametrize("k", [4, 40])
+@pytest.mark.parametrize("n", [40, 3_000_000])
+def test_lists_of_the_most_extreme_integers(k, n, device):
+    for name, worst in (("kmin", 2**63 - 1), ("kmax", -(2**63))):
+        y = torch.full((n,), worst, device=device)
+        y[-2] = 0
+        values, indices = getattr(kf.cols(y), name)(k, axis=1)
+        assert values.tolist() == [[0] + [worst] * (k - 1)]
+        assert indices.tolist() == [[n - 2, *[j for j in range(k) if j != n - 2][: k - 1]]]
+
+
+@pytest.mark.parametrize("n", [3000, 1_000_000])
+def test_a_product_overflows_only_if_its_result_does(n, device, dtype):
+    halves = torch.full((n,), 0.5, dtype=dtype, device=device)
+    y, x = torch.cat([halves, 4 * halves]), torch.tensor([1, 2, 0.5, 0, -1, INF, NAN], dtype=dtype, device=device)
+    assert_close((kf.rows(x) * kf.cols(y)).prod(1), torch.tensor([1, INF, 0, 0, 1, INF, NAN]))
