@@ -14,16 +14,17 @@ import scipy.special
 import torch
 import torch.nn.functional as F  # noqa: N812
 from programs import ELEMENTWISE
-from support import INF, as_numpy, assert_close, clouds, exact, lazy_sqdist
+from support import INF, NAN, as_numpy, assert_close, clouds, exact, lazy_sqdist
 from test_codegen import TARGETS
 
 import kernfold as kf
 from kernfold.backends.cpu import jit
 from kernfold.formula import node as graph
 from kernfold.formula.ops import OPS, Op, Takes
-from kernfold.lazy import elementwise, terms
+from kernfold.lazy import elementwise
 from kernfold.lazy.catalogue import FUNCTIONS
 from kernfold.runtime import cpu_launch
+from kernfold.schedule.body import body_of
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -183,7 +184,20 @@ def test_sums_keep_arguments_on_the_boundary(function, device, dtype):
 
 def _integers(dtype):
     low, high, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, np.iinfo(dtype).bits
-    edges = [low, low + 1, high, high - 1, high // 3, low // 1000, high >> 11, bits - 1, bits, bits + 1, 256, -bits]
+    edges = [
+        low,
+        low + 1,
+        high,
+        high - 1,
+        high // 3,
+        low // 1000,
+        high >> 11,
+        bits - 1,
+        bits,
+        bits + 1,
+        min(256, high),
+        -bits,
+    ]
     return np.array([*edges, *range(-7, 8), *np.random.default_rng(0).integers(low, high, 10)], dtype)
 
 
@@ -197,7 +211,7 @@ ON_INTEGERS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
 @pytest.mark.parametrize("function", ON_INTEGERS, ids=lambda function: function.__name__)
 def test_integers_come_out_as_in_numpy(function, dtype, device):
     values = _integers(dtype)
@@ -208,6 +222,13 @@ def test_integers_come_out_as_in_numpy(function, dtype, device):
 def test_negative_run_time_exponents_truncate_as_in_torch(device):
     values = torch.arange(-3, 4, device=device)
     assert_close((kf.rows(values) ** kf.cols(values)).dense(), values.cpu()[:, None] ** values.cpu())
+
+
+@pytest.mark.parametrize("function", [np.isnan, np.isinf, np.isfinite, np.logical_not])
+def test_predicates_of_complex_numbers(function):
+    parts = np.array([0, 3e38, INF, NAN], np.float32)
+    z = np.stack(np.meshgrid(parts, parts), -1).view(np.complex64).ravel()
+    np.testing.assert_array_equal(function(kf.cols(z)).dense()[0], function(z), strict=True)
 
 
 def test_booleans_stay_booleans():
@@ -221,7 +242,7 @@ def test_rounding_to_half_precision(narrow, device):
     # Every tie, and the floats on both sides of it.
     bits = (np.arange(0, 2**32, 2**12)[:, None] + [-1, 0, 1]).astype(np.uint32).ravel()
     x = torch.from_numpy(bits.view(np.float32)).to(device)
-    got = kf.LazyArray(terms.unary(f"round_to_{narrow}", kf.cols(x)._term)).dense()[0]
+    got = kf.cols(x).astype(narrow).astype("float32").dense()[0]
     np.testing.assert_array_equal(as_numpy(got), as_numpy(x.to(getattr(torch, narrow)).float()))
 
 
@@ -295,6 +316,7 @@ REFUSALS = [
     (lambda: K << 1, TypeError, "left_shift.*integers"),
     (lambda: (K > 0) >> (K > 1), TypeError, "takes integers, not bool"),
     (lambda: kf.logical_and(K, "yes"), TypeError, "Cannot take a str"),
+    (lambda: K.astype("float16").nextafter(1), TypeError, "nextafter.*float16"),
     (lambda: K.round(0.5), TypeError, "decimals"),
     (lambda: kf.row_index(3).round(-1), ValueError, "Use floats"),
     (lambda: np.tanh(K, dtype=np.float32), TypeError, "`tanh` with `dtype=`"),
@@ -366,6 +388,15 @@ def test_functions_of_a_column_alone_and_within_a_loop(place, device, dtype):
         assert_close(everything(kf.cols(x), kf.cols(y)).dense(), everything(exact(x), exact(y))[None])
     else:
         assert_close(everything(kf.rows(x), kf.cols(y)).sum(1), everything(exact(x)[:, None], exact(y)).sum(1))
+
+
+def test_matern_takes_no_more_instructions_than_its_formula(launches):
+    d2 = lazy_sqdist(*clouds(5, 6, 8, dtype=torch.float32))
+    s = (5 * d2).sqrt() / 0.3
+    for kernel in (kf.matern(d2 / 0.3**2, 2.5), (1 + s + s**2 / 3) * (-s).exp()):
+        kernel.sum(1)
+    built_in, by_hand = (len(body_of(launch.problem).fast_per_pair) for launch in launches)
+    assert built_in <= by_hand
 
 
 def test_sine_and_cosine_of_one_argument_share_their_work():

@@ -17,7 +17,7 @@ NumPy, `scipy.special`, torch and `torch.special` that have the same meaning tak
 NaN, infinities and signed zeros come out as in NumPy. Integers stay integers where they do in dense code.
 
 The error is the most by which a result can differ from the true value, in units in its last place (ulps). It holds over
-the whole domain, in float32 and float64, on the CPU and on the GPU. [Accuracy](accuracy.md) covers whole formulas.
+the whole domain, in real float32 and float64, on the CPU and the GPU. [Accuracy](accuracy.md) covers whole formulas.
 
 | Function | Meaning | Derivative at kinks | Error in ulps |
 |---|---|---|---|
@@ -31,7 +31,7 @@ Not methods: {functions}.
 
 - **Derivatives** exist to any order. Those of steps, such as `floor`, `sign` and `//`, are 0. Where `relu`, `clip`,
   `minimum` or `maximum` does not pass an argument on, that argument gets no gradient, even under an infinite slope.
-- **`round`** also takes `decimals`.
+- **`round`** also takes `decimals`. **`nextafter`** does not take float16 or bfloat16.
 - **`pow`** with a whole or half-integer number up to 64 as exponent is products and a root, so a half-integer power of
   `-inf` is NaN. An integer to a negative power that is held in an array is truncated, as in torch; NumPy raises.
 - **`sin`, `cos` and `tan`** are slower beyond about 10^5 in float32 and 3 * 10^7 in float64. On the CPU, those of one

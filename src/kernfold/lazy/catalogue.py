@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOATS
+from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOATS, HALVES, INTEGER_RANGE
 from kernfold.formula.ops import OPS, Bound, Manual
 from kernfold.formula.ops.matern import MATERN_OPS
 from kernfold.formula.ops.record import POSITIVES
@@ -26,7 +26,7 @@ class Function(NamedTuple):
 
 
 def _is_integer(term: Term) -> bool:
-    return term.dtype.startswith(("int", "uint"))
+    return term.dtype in INTEGER_RANGE
 
 
 def _is_whole(term: Term) -> bool:
@@ -40,10 +40,11 @@ def _arithmetic(name: str, left: Any, right: Any) -> Term:
 
 
 def _power(base: Any, exponent: Any) -> Term:
-    if not (type(base) is Term and base.dtype in FLOATS):
-        is_fixed = isinstance(exponent, int | np.integer) and exponent <= terms.LARGEST_FIXED_EXPONENT
-        if not is_fixed and _is_integer(elementwise("mul", base, exponent)):
-            return elementwise("integer_power", base, exponent)
+    if isinstance(base, Term) and base.dtype in FLOATS:
+        return terms.power(base, exponent)
+    is_fixed = isinstance(exponent, int | np.integer) and exponent <= terms.LARGEST_FIXED_EXPONENT
+    if not is_fixed and _is_integer(elementwise("mul", base, exponent)):
+        return elementwise("integer_power", base, exponent)
     return terms.power(base, exponent) if isinstance(base, Term) else elementwise("pow", base, exponent)
 
 
@@ -51,6 +52,12 @@ def _shift(name: str, x: Any, count: Any) -> Term:
     if not _is_integer(shifted := elementwise(name, x, count)):
         raise TypeError(f"`{name}` takes integers, not {shifted.dtype}. Convert with .astype first.")
     return shifted
+
+
+def _nextafter(x: Any, towards: Any) -> Term:
+    if (moved := elementwise("nextafter", x, towards)).dtype in HALVES:
+        raise TypeError(f"`nextafter` does not take {moved.dtype}, which is computed in float32. Convert with .astype.")
+    return moved
 
 
 def _round(x: Term, decimals: int = 0) -> Term:
@@ -79,15 +86,19 @@ def _clip(x: Any, low: Any = None, high: Any = None) -> Term:
     return raised if high is None else elementwise("at_most", raised, high)
 
 
+def _parts(x: Term) -> list[Term]:
+    return [terms.complex_part(x, name) for name in ("real", "imag")]
+
+
 def _isinf(x: Term) -> Term:
     if x.dtype in COMPLEXES:
-        return elementwise("or", *(_isinf(terms.complex_part(x, part)) for part in ("real", "imag")))
+        return elementwise("or", *map(_isinf, _parts(x)))
     return elementwise("ne", x, x) if _is_whole(x) else elementwise("eq", elementwise("abs", x), math.inf)
 
 
 def _isfinite(x: Term) -> Term:
     if x.dtype in COMPLEXES:
-        return elementwise("and", *(_isfinite(terms.complex_part(x, part)) for part in ("real", "imag")))
+        return elementwise("and", *map(_isfinite, _parts(x)))
     return elementwise("eq", x, x) if _is_whole(x) else elementwise("lt", elementwise("abs", x), math.inf)
 
 
@@ -116,6 +127,7 @@ _BUILDERS: Final[dict[str, Callable[..., Term]]] = {
     **{name: partial(_arithmetic, name) for name in ("add", "sub", "mul", "div")},
     **{name: partial(_shift, name) for name in ("left_shift", "right_shift")},
     "not": partial(elementwise, "not"),
+    "nextafter": _nextafter,
     "pow": _power,
     "round": _round,
 }

@@ -248,8 +248,6 @@ def _computing_dtype(name: str, dtype: str, place: Place | None) -> str:
     takes = OPS[name].takes
     if dtype in COMPLEXES and name not in complex_numbers.FUNCTIONS:
         raise no_complex_meaning(name, dtype)
-    if takes is Takes.BOOLEANS and dtype != BOOL:
-        raise TypeError(f"The logical `{name}` takes booleans, not {dtype}. Compare first, as in (K > 0) & (K < 1).")
     if takes is Takes.BITS and dtype in INEXACT:
         raise TypeError(f"`{name}` takes booleans or integers, not {dtype}. Compare first, as in (K > 0) & (K < 1).")
     if takes is Takes.NUMBERS and dtype == BOOL:

@@ -25,7 +25,6 @@ class Takes(Enum):
     ANY = "any"
     NUMBERS = "numbers"
     FLOATS = "floats"  # integers and booleans are converted
-    BOOLEANS = "booleans"
     BITS = "integers or booleans"
 
 
