@@ -158,3 +158,23 @@ def test_explain(device):
     assert ("CPU (" if device == "cpu" else "cuda:0") in plan
     assert "kmin, k = 7" in kf.explain(d2, dim=1, reduction="kmin", k=7)
     assert ("define void @fold" if device == "cpu" else "__global__") in kf.explain(d2, 1, source=True)
+
+
+FUNC_PROGRAMS = {
+    "slices": lambda K: K[1:, [2, 0]].sum(1) + K.diagonal()[1:],
+    "both axes": lambda K: K.logsumexp((0, 1)) + K.amax((0, 1)) + K.norm(),
+    "prod": lambda K: (K * (K > 0.3)).prod(1),
+    "complex": lambda K: (1j * K).exp().sum(1).imag,
+}
+
+
+@pytest.mark.parametrize("name", FUNC_PROGRAMS)
+def test_torch_func_goes_through_the_steps_around_a_kernel(name, device):
+    x, y = clouds(4, 5, device=device)
+    batch = torch.stack([x, x * 0.5])
+    for transform in (torch.func.jacrev, torch.func.jacfwd):
+        got, want = (
+            torch.func.vmap(transform(lambda x, sqdist=sqdist: FUNC_PROGRAMS[name](sqdist(x, y))))(batch)
+            for sqdist in (lazy_sqdist, dense_sqdist)
+        )
+        assert_close(got, want)

@@ -21,21 +21,20 @@ ROUNDS = {
 @pytest.mark.parametrize("name", ROUNDS)
 def test_many_rounds(name, device, monkeypatch):
     rounds, step = ROUNDS[name]
-    counts = {"lower": 0, "_rebuilt": 0}
-    for module, function in ((translate, "lower"), (calls, "_rebuilt")):
+    visits = []
 
-        def counted(*args, function=function, original=getattr(module, function)):
-            counts[function] += 1
-            return original(*args)
+    def counted(function):
+        return lambda *args: visits.append(None) or function(*args)
 
-        monkeypatch.setattr(module, function, counted)
+    monkeypatch.setattr(translate, "lower", counted(translate.lower))
+    monkeypatch.setattr(calls, "_rebuilt", counted(calls._rebuilt))
     x_i = kf.rows(X)
     y = X * (1 + 2j) if name == "complex" else X
     lazy, dense = -x_i * kf.cols(y), -X[:, None] * y
     for _ in range(rounds):
         lazy, dense = step(lazy, x_i), step(dense, X[:, None])
     assert_close(lazy.T[1:].sum(1, device=device), dense.T[1:].sum(1), 1e-10)
-    assert max(counts.values()) < 60 * rounds
+    assert rounds < len(visits) < 100 * rounds
 
 
 def test_a_deep_derivative(device):

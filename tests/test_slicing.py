@@ -1,5 +1,7 @@
 """Indexing along batch and pair axes, and diagonals."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -110,3 +112,37 @@ def test_a_slice_holds_its_arrays_by_reference():
     part = kf.rows(x)[[3, 1]]
     x += np.arange(4)
     assert_close(part.sum(1), [3, 1])
+
+
+def _random_entry(rng, length):
+    def bound():
+        return rng.choice([None, *range(-length - 1, length + 2)])
+
+    choices = [slice(None), slice(None), slice(bound(), bound(), rng.choice([1, 2, -1, -2])), rng.random(length) < 0.6]
+    if length:
+        choices += [int(rng.integers(-length, length)), rng.integers(-length, length, rng.integers(1, 4))]
+    return choices[rng.integers(len(choices))]
+
+
+@pytest.mark.parametrize("programs", [40, pytest.param(1500, marks=pytest.mark.full)])
+def test_random_keys(programs):
+    """A key either gives what NumPy gives, or is refused for mixing kinds of axes."""
+    rng, compared = np.random.default_rng(programs), 0
+    x, y = rng.random((2, 1, 4, 2, 3)), rng.random((3, 5, 2, 3))
+    i, j = kf.row_index(4)[..., None, None], kf.col_index(5)[..., None, None]
+    start = (kf.rows(x, -3) * kf.cols(y, -3) + 10 * i).T.T + 100 * j
+    whole = x[:, :, :, None] * y[:, None] + (10 * np.arange(4)[:, None] + 100 * np.arange(5))[..., None, None]
+    for _ in range(programs):
+        lazy, dense = start, whole
+        while isinstance(lazy, kf.LazyArray) and rng.random() < 0.85:
+            key = [_random_entry(rng, length) if rng.random() < 0.4 else slice(None) for length in dense.shape]
+            key.insert(rng.integers(len(key) + 1), None if rng.random() < 0.3 else ...)
+            try:
+                lazy = lazy[*key]
+            except (IndexError, ValueError) as error:
+                assert re.search("two steps|between the pair axes|do not broadcast", str(error))
+                continue
+            dense = dense[*key]
+            compared += 1
+        assert_close(stored(lazy), dense)
+    assert compared > programs

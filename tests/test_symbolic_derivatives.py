@@ -58,9 +58,10 @@ def test_the_transpose_of_the_rows_is_another_variable(device):
     assert_close(kf.grad(K.T, x_i.T).dense(), kf.grad(K, x_i).T.dense())
 
 
-def test_an_array_laid_along_the_rows_twice_is_one_variable():
-    x = np.array([1.0, 2.0])
-    assert_close(kf.grad(kf.rows(x) * kf.rows(x), kf.rows(x)).sum(1), 2 * x)
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_array_laid_along_the_rows_twice_is_one_variable(count):
+    x = np.arange(count) + 3.0
+    assert_close(kf.grad(kf.rows(x) * kf.cols(x).T + kf.cols(x), kf.rows(x)).mean(1), 2 * x)
 
 
 def test_other_variables(device):

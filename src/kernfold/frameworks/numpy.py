@@ -1,5 +1,6 @@
 """NumPy arrays."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -29,6 +30,9 @@ class _NumpyPlace(Place):
         return np.empty(shape, dtype)
 
     def address(self, array: Any) -> int:
+        # The buffer protocol is several times faster, but takes only arrays that are writable and not empty.
+        if array.size and array.flags.writeable:
+            return ctypes.addressof(ctypes.c_char.from_buffer(array))
         address: int = array.ctypes.data
         return address
 

@@ -15,6 +15,7 @@ from kernfold.problem.problem import Extent, Problem
 
 _DTYPES: Final = {name: getattr(torch, name) for name in WORKING}
 _NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
+_STRIDED: Final = torch.strided
 
 # The private call is several times faster than the public one.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
@@ -135,12 +136,17 @@ def _place(gpu: int | None) -> _TorchPlace:
     return _TorchPlace(gpu)
 
 
+_HOST: Final = _place(None)
+
+
 def inspect(tensor: torch.Tensor) -> ArrayInfo:
     dtype = _NAMES.get(tensor.dtype)
     if dtype is None:
         raise unsupported_dtype(tensor.dtype)
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.layout is not _STRIDED or tensor.is_nested:
         raise TypeError("Cannot take a sparse or nested tensor. Convert it to an ordinary dense tensor first.")
-    if not (tensor.is_cuda or tensor.is_cpu):
+    if tensor.is_cpu:
+        return _HOST, (*tensor.shape,), dtype
+    if not tensor.is_cuda:
         raise ValueError(f"Cannot compute on a tensor on {tensor.device}. Move it to the CPU or to a CUDA device.")
-    return _place(None if tensor.is_cpu else tensor.get_device()), (*tensor.shape,), dtype
+    return _place(tensor.get_device()), (*tensor.shape,), dtype

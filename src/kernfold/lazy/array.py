@@ -13,6 +13,7 @@ from kernfold.lazy import indexing, matrices, products, reduce, shapes, terms
 from kernfold.lazy.operators import Elementwise, unwrap
 from kernfold.lazy.reduce import Options
 from kernfold.lazy.terms import Term
+from kernfold.lazy.values import delivered, dense
 
 # A NumPy array or a torch tensor: the kind that went in.
 Array = Any
@@ -196,7 +197,7 @@ class LazyArray(Elementwise):
         if isinstance(diagonal, LazyArray):
             return diagonal.sum(-1)
         total = LazyArray(terms.points_term(diagonal, -1, COL)).sum(-1)
-        return reduce.delivered(total, self._term.place or NUMPY, terms.dtype_name(total.dtype), total.shape[:-1])
+        return delivered(total, self._term.place or NUMPY, terms.dtype_name(total.dtype), total.shape[:-1])
 
     sum = _reduction("sum", "The sum. `dtype` converts the terms; `acc_dtype` only widens the accumulator.")
     mean = _reduction("mean", "The mean. `dtype` converts the terms; `acc_dtype` only widens the accumulator.")
@@ -277,7 +278,7 @@ class LazyArray(Elementwise):
 
     def dense(self, *, device: object = None) -> Array:
         """Every value, as an ordinary array. This alone takes memory for all pairs."""
-        return reduce.dense(self._term, device)
+        return dense(self._term, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With arguments listed before their users, pickle and deepcopy need no recursion.

@@ -109,15 +109,17 @@ def _flatten(formulas: Sequence[Term], place: Place, device: object) -> tuple[St
     order = list(formulas)
     positions = {term: position for position, term in enumerate(order)}
     steps: list[Step | int] = []
+    count = len(order)
     for term in order:
-        if term.step[0] in _DEFERRED:
+        if (step := term.step)[0] in _DEFERRED:
             return _flatten(_resolved(formulas, place, device), place, device)
-        steps.append(term.step)
+        steps.append(step)
         for arg in term.args:
-            if arg not in positions:
-                positions[arg] = len(order)
+            position = positions.setdefault(arg, count)
+            if position == count:
                 order.append(arg)
-            steps.append(positions[arg])
+                count += 1
+            steps.append(position)
     return tuple(steps), order
 
 

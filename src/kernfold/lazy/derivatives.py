@@ -60,7 +60,8 @@ def _is_use(term: Term, turned: bool, variable: Any) -> bool:
     if term.step[0] != "array" or source.step[0] != "array" or term.held is not source.held:
         return False
     layout = term.layout.transposed() if turned else term.layout
-    # One point alone does not show whether it is a row or a column.
+    if hasattr(term, "laid_along") and hasattr(source, "laid_along"):
+        return layout == variable.layout and (term.laid_along == source.laid_along) == (turned == is_turned)
     return layout == variable.layout and bool(term.step[2][0])
 
 

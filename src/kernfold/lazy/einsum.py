@@ -11,9 +11,10 @@ from kernfold.formula.node import Shape
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.layout import Layout
-from kernfold.lazy.reduce import Options, accumulating_dtype, delivered, reduce_each
+from kernfold.lazy.reduce import Options, accumulating_dtype, reduce_each
 from kernfold.lazy.selection import rebatched
 from kernfold.lazy.terms import Term
+from kernfold.lazy.values import delivered
 
 # What the order of contraction assumes of a pair axis, so that the formula does not depend on the number of points.
 _NOMINAL_POINTS: Final = 1000

@@ -9,10 +9,11 @@ import numpy as np
 from kernfold import frameworks
 from kernfold.formula.dtypes import COMPLEXES, INEXACT, INT64
 from kernfold.frameworks.numpy import NUMPY
-from kernfold.lazy import reduce, shapes, terms, trailing
+from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.layout import Layout, axis_position, trailing_axis, whole_number
 from kernfold.lazy.selection import Pick, Positions, picked, rebatched
 from kernfold.lazy.terms import Term, elementwise
+from kernfold.lazy.values import delivered, dense, main_diagonal
 
 # Once a key is checked: a new axis, a slice, a position from 0, an array of such positions, or a lazy index.
 Entry = slice | int | np.ndarray | Term | None
@@ -185,7 +186,7 @@ def _listed_pairs(term: Term, rows: np.ndarray, cols: np.ndarray) -> Any:
     if rows.ndim == 2 and rows.shape[1] == 1 and cols.shape in ((cols.size,), (1, cols.size)):
         return picked(term, Positions.of(rows.ravel()), Positions.of(cols.ravel()))
     rows, cols = np.broadcast_arrays(rows, cols)
-    values = reduce.main_diagonal(picked(term, Positions.of(rows.ravel()), Positions.of(cols.ravel())), None)
+    values = main_diagonal(picked(term, Positions.of(rows.ravel()), Positions.of(cols.ravel())), None)
     return values.reshape((*term.layout.batch, *rows.shape, *term.layout.value))
 
 
@@ -234,8 +235,8 @@ def getitem(term: Term, key: Any) -> Any:
     )
     shape = (*done.batch, *row_shape, *(1,) * (col_at - row_at - 1), *col_shape, *done.value)
     # Lanes run along the columns.
-    values = reduce.dense(terms.transposed(term) if done.cols == 1 else term, None)
-    return reduce.delivered(values, term.place or NUMPY, term.dtype, shape)
+    values = dense(terms.transposed(term) if done.cols == 1 else term, None)
+    return delivered(values, term.place or NUMPY, term.dtype, shape)
 
 
 def diagonal(term: Term, offset: Any, axes: tuple[Any, Any] | None, device: object) -> Any:
@@ -252,7 +253,7 @@ def diagonal(term: Term, offset: Any, axes: tuple[Any, Any] | None, device: obje
     offset = offset if first == at else -offset
     rows, cols = range(layout.rows)[max(-offset, 0) :], range(layout.cols)[max(offset, 0) :]
     length = min(len(rows), len(cols))
-    values = reduce.main_diagonal(picked(term, rows[:length], cols[:length]), device)
+    values = main_diagonal(picked(term, rows[:length], cols[:length]), device)
     if not layout.value:
         return values
     return (term.place or NUMPY).permuted(values, (*range(at), *range(at + 1, len(layout.shape) - 1), at))

@@ -13,6 +13,7 @@ from kernfold.lazy.layout import axis_positions, broadcast_layouts
 from kernfold.lazy.reduce import Options
 from kernfold.lazy.span import span_of
 from kernfold.lazy.terms import Term, elementwise
+from kernfold.lazy.values import delivered, dense
 
 
 def _check_square(term: Term, name: str) -> None:
@@ -91,8 +92,8 @@ def norm(term: Term, order: Any, axis: Any, keepdims: bool, device: object) -> A
     if isinstance(total, Term):
         return terms.converted(root(total) if root else total, dtype)
     if root:
-        total = reduce.dense(root(terms.points_term(total.reshape(-1), 0, COL)), device)
-    return reduce.delivered(total, term.place or NUMPY, dtype, span.shape)
+        total = dense(root(terms.points_term(total.reshape(-1), 0, COL)), device)
+    return delivered(total, term.place or NUMPY, dtype, span.shape)
 
 
 def linalg_norm(term: Term, order: Any, axis: Any, keepdims: bool) -> Any:

@@ -118,7 +118,7 @@ _FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
     "norm linalg_vector_norm": kf.norm,
     "linalg_norm": _linalg_norm,
     "linalg_matrix_norm": _matrix_norm,
-    "matmul linalg_matmul": kf.matmul,
+    "matmul linalg_matmul mm mv bmm": kf.matmul,
     "vecdot linalg_vecdot": _vecdot,
     "matvec": lambda a, v: kf.einsum("...ab,...b->...a", a, v),
     "vecmat": lambda v, a: kf.einsum("...a,...ab->...b", v.conj(), a),

@@ -11,9 +11,10 @@ from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.calls import Call, prepare
 from kernfold.lazy.einsum import einsum
 from kernfold.lazy.layout import Layout, points_layout
-from kernfold.lazy.reduce import Options, accumulating_dtype, delivered
+from kernfold.lazy.reduce import Options, accumulating_dtype
 from kernfold.lazy.terms import Term
 from kernfold.lazy.translate import Part, Request
+from kernfold.lazy.values import delivered
 from kernfold.problem.reductions import SoftmaxSum, Sum
 
 _SUM_OVER_COLUMNS: Final = Request(COL, (Part(Sum),))

@@ -30,6 +30,7 @@ from kernfold.lazy.layout import Layout, whole_number
 from kernfold.lazy.span import Span, span_of
 from kernfold.lazy.terms import Term, elementwise
 from kernfold.lazy.translate import Part, Request
+from kernfold.lazy.values import delivered, dense
 from kernfold.problem import reductions as kinds
 
 # Derivatives of a product are right at zeros up to this order.
@@ -64,14 +65,6 @@ def accumulating_dtype(dtype: str, acc_dtype: Any) -> str:
             f"acc_dtype={asked} does not widen a sum in {dtype}. Pass '{widest}', or use dtype= to convert."
         )
     return wide if wide in COMPLEXES else WORKING[wide]
-
-
-def delivered(array: Any, place: Place, dtype: str, shape: Shape | None = None) -> Any:
-    """A result as dense code would return it."""
-    array = place.converted(array, dtype)
-    if shape is not None and tuple(array.shape) != shape:
-        array = array.reshape(shape)
-    return array[()] if place is NUMPY and not array.ndim else array
 
 
 def _lazily(term: Term, span: Span, dtype: str) -> Term:
@@ -431,26 +424,3 @@ def softmax(term: Term, axis: Any) -> Term:
             f"{at} or {at + 1}, or write (K - K.logsumexp(axes, keepdims=True)).exp()."
         )
     return terms.softmax(term, span.pair_axis)
-
-
-# Lanes run along the axis that is not reduced, which should be the one that is adjacent in memory.
-_EVERY_VALUE: Final = Request(ROW, (Part(kinds.Dense),))
-_DIAGONAL: Final = Request(COL, (Part(kinds.Dense),), diagonal=True)
-
-
-def _values(term: Term, layout: Layout, request: Request, device: object, shape: Shape) -> Any:
-    call = prepare([terms.as_real(term)], layout, term.place, request, device)
-    (values,) = call.run()
-    return delivered(
-        call.place.as_complex(values) if term.dtype in COMPLEXES else values, call.place, term.dtype, shape
-    )
-
-
-def dense(term: Term, device: object) -> Any:
-    return _values(term, term.layout, _EVERY_VALUE, device, term.layout.shape)
-
-
-def main_diagonal(term: Term, device: object) -> Any:
-    """Of a square term, with the shape (batch axes, M, trailing axes)."""
-    layout = term.layout
-    return _values(term, layout.reduced(COL), _DIAGONAL, device, (*layout.batch, layout.rows, *layout.value))

@@ -52,10 +52,13 @@ _SIGNLESS: Final = frozenset({"add", "sub", "mul", "neg", "eq", "ne", "and", "or
 class Term:
     """`held` is the number or the array of a leaf, and `info` what the array was like when it was taken."""
 
-    __slots__ = ("args", "dtype", "held", "info", "is_weak", "layout", "place", "step")
+    __slots__ = ("args", "dtype", "held", "info", "is_weak", "laid_along", "layout", "place", "step")
 
     held: Any
     info: ArrayInfo
+    # Set on points: their layout does not show the pair axis if there is only one of them.
+    laid_along: int
+    # Set by `_has_default_float`, which would otherwise walk a long formula many times.
     is_weak: bool
 
     def __init__(self, step: Step, args: tuple[Term, ...], layout: Layout, dtype: str, place: Place | None) -> None:
@@ -140,7 +143,9 @@ def stored_term(array: Any, layout: Layout) -> Term:
 
 def points_term(points: Any, axis: int, pair_axis: int) -> Term:
     array, info = as_array(points)
-    return array_term(array, info, points_layout(info[1], whole_number(axis, "axis"), pair_axis))
+    term = array_term(array, info, points_layout(info[1], whole_number(axis, "axis"), pair_axis))
+    term.laid_along = pair_axis
+    return term
 
 
 def index_term(count: int, pair_axis: int) -> Term:
