@@ -54,7 +54,7 @@ def forward_and_backward_seconds(function, inputs):
 
 def main():
     device = sys.argv[1] if len(sys.argv) > 1 else "cpu"
-    n = 8192 if device == "cuda" else 1024
+    n = 8192 if device == "cuda" else 256
 
     def inputs(shapes):
         return [torch.rand(shape, device=device, requires_grad=True) for shape in shapes]

@@ -29,9 +29,13 @@ def _scores(d2):
     return -d2 / (2 * BANDWIDTH**2)
 
 
+def _phase(x_i, y_j):
+    return FREQUENCY * (x_i * y_j).sum(-1)
+
+
 def _product(work, x_i, y_j, b):
     if work == "complex exponential":
-        return (1j * (FREQUENCY * (x_i * y_j).sum(-1))).exp() @ b
+        return (1j * _phase(x_i, y_j)).exp() @ b
     return KERNELS.get(work, KERNELS["Gaussian"])(((x_i - y_j) ** 2).sum(-1)) @ b
 
 
@@ -102,6 +106,9 @@ class Job:
         # Left to itself, pykeops sends host tensors through a GPU if there is one.
         pykeops.config.gpu_available = x.is_cuda
         x_i, y_j = LazyTensor(x[..., :, None, :]), LazyTensor(y[..., None, :, :])
+        if self.work == "complex exponential":
+            # Its `@` takes no complex numbers, and `exp1j` spares it the exponential of a real part.
+            return [(_phase(x_i, y_j).exp1j() * LazyTensor(b[None])).sum(dim=1)]
         return self._results(x_i, y_j, lambda d2, k, axis: d2.argKmin(k, dim=axis), x, y, b)
 
     def run_peer(self, x, y, b):
