@@ -1,16 +1,14 @@
 """Small complex matrices in the last two trailing axes."""
 
-import math
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import add, mul
 from typing import Final
 
-import numpy as np
-
+from kernfold.formula import matrices, tensors
 from kernfold.formula import node as graph
-from kernfold.formula import tensors
-from kernfold.formula.complex import Complex, concat, is_nonzero, log, one_like, where
+from kernfold.formula.complex import Complex, is_nonzero, log, where
+from kernfold.formula.dtypes import INT32
 from kernfold.formula.factorise import entry
 from kernfold.formula.node import Node, apply
 
@@ -19,49 +17,79 @@ def _size(z: Complex) -> Node:
     return apply("abs", z.real) + apply("abs", z.imag)
 
 
+def _reciprocal(z: Complex) -> Complex:
+    """1 for 0. It is scaled rather than branched, which keeps its derivatives short."""
+    z = Complex(z.real + graph.cast(apply("not", is_nonzero(z)), z.real.dtype), z.imag)
+    scale = apply("detach", 1 / _size(z))
+    unit = z.map(lambda part: part * scale)
+    factor = scale / (unit.real * unit.real + unit.imag * unit.imag)
+    return unit.conj().map(lambda part: part * factor)
+
+
+def _clear_column(a: list[list[Complex]], k: int) -> None:
+    """Under a pivot of 0 there are only zeros."""
+    reciprocal = _reciprocal(a[k][k])
+    for row in a[k + 1 :]:
+        multiplier = row[k] * reciprocal
+        for column in range(k + 1, len(a)):
+            row[column] = (row[column] - multiplier * a[k][column]).map(partial(apply, "exactly"))
+
+
+def _entries(matrix: Complex) -> list[list[Complex]]:
+    order = range(matrix.shape[-1])
+    return [[matrix.map(partial(entry, row=row, column=column)) for column in order] for row in order]
+
+
 class _Elimination:
-    """Gaussian elimination. Step k swaps row k with each later row that has a larger entry, then clears its column."""
+    """Gaussian elimination with row pivoting.
+
+    It runs twice: to find the order of the rows, and on the rows in that order. Derivatives then meet no swaps, which
+    makes them several times faster to compile.
+    """
 
     def __init__(self, matrix: Complex) -> None:
-        order = range(n := matrix.shape[-1])
-        a = [[matrix.map(partial(entry, row=row, column=column)) for column in order] for row in order]
-        self.swaps: dict[tuple[int, int], Node] = {}
-        for k in order:
+        a, n = _entries(matrix.map(partial(apply, "detach"))), matrix.shape[-1]
+        origins = [graph.broadcast(graph.const(row, INT32), a[0][0].shape) for row in range(n)]
+        self.swaps: list[Node] = []
+        for k in range(n):
             for row in range(k + 1, n):
-                self.swaps[k, row] = swap = apply("lt", _size(a[k][k]), _size(a[row][k]))
+                self.swaps.append(swap := apply("lt", _size(a[k][k]), _size(a[row][k])))
+                first, second = origins[k], origins[row]
+                origins[k], origins[row] = apply("where", swap, second, first), apply("where", swap, first, second)
                 for column in range(k, n):
                     upper, lower = a[k][column], a[row][column]
                     a[k][column], a[row][column] = where(swap, lower, upper), where(swap, upper, lower)
-            # Under a pivot of 0 there are only zeros.
-            divisor = where(is_nonzero(a[k][k]), a[k][k], one_like(a[k][k]))
-            for row in range(k + 1, n):
-                a[row][k] /= divisor
-                for column in range(k + 1, n):
-                    a[row][column] -= a[row][k] * a[k][column]
-        # U, with the multipliers under it.
-        self.factors = a
-        self.pivots = [a[k][k] for k in order]
+            _clear_column(a, k)
+        is_origin = apply("eq", tensors.concat(origins, -2), graph.cast(tensors.iota(n), INT32))
+        a = _entries(matrix.map(partial(tensors.matmul, graph.cast(is_origin, matrix.real.dtype))))
+        for k in range(n):
+            _clear_column(a, k)
+        self.pivots = [a[k][k] for k in range(n)]
 
     def signed(self, value: Complex) -> Complex:
-        return where(reduce(partial(apply, "xor"), self.swaps.values()), -value, value) if self.swaps else value
+        if not self.swaps:
+            return value
+        sign = apply("where", reduce(partial(apply, "xor"), self.swaps), value.constant(-1), 1)
+        return value.map(lambda part: part * sign)
+
+
+def _as_blocks(a: Complex) -> Node:
+    """The real matrix that acts alike: each entry becomes a block [[re, -im], [im, re]]."""
+    *lead, n, _ = a.shape
+    re, im = (graph.reshape(part, (*lead, n, 1, n, 1)) for part in (a.real, a.imag))
+    blocks = tensors.concat([tensors.concat([re, -im], -1), tensors.concat([im, re], -1)], -3)
+    return graph.reshape(blocks, (*lead, 2 * n, 2 * n))
+
+
+def _from_rows(columns: Node) -> Complex:
+    """From a matrix whose rows hold real and imaginary parts in turn."""
+    return Complex(*(tensors.part(columns, -2, range(start, columns.shape[-2], 2)) for start in (0, 1)))
 
 
 def solve(a: Complex, b: Complex) -> Complex:
-    if not math.prod(b.shape):
-        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
-        return b.map(lambda part: graph.broadcast(part, shape))
-    done, n = _Elimination(a), a.shape[-1]
-    x = [b.map(partial(tensors.part, axis=-2, positions=range(row, row + 1))) for row in range(n)]
-    for k in range(n):
-        for row in range(k + 1, n):
-            x[k], x[row] = where(done.swaps[k, row], x[row], x[k]), where(done.swaps[k, row], x[k], x[row])
-        for row in range(k + 1, n):
-            x[row] -= done.factors[row][k] * x[k]
-    for k in reversed(range(n)):
-        x[k] *= one_like(done.pivots[k]) / done.pivots[k]
-        for row in range(k):
-            x[row] -= done.factors[row][k] * x[k]
-    return concat(x, len(x[0].shape) - 2)
+    *lead, n, width = b.shape
+    parts = tensors.concat([graph.reshape(part, (*lead, n, 1, width)) for part in (b.real, b.imag)], -2)
+    return _from_rows(matrices.solve(_as_blocks(a), graph.reshape(parts, (*lead, 2 * n, width))))
 
 
 def _on_the_diagonal(n: int) -> Node:
@@ -90,7 +118,8 @@ def det(a: Complex) -> Complex:
         is_regular = reduce(partial(apply, "and"), map(is_nonzero, done.pivots[:-1]))
         entries = graph.total(a.real + a.imag, (len(a.shape) - 2, len(a.shape) - 1))
         marked_zero = 1 / (1 / (entries - apply("detach", entries)))
-        value = where(is_regular, value, Complex(marked_zero, marked_zero))
+        mark = apply("where", is_regular, 0, marked_zero)
+        value += Complex(mark, mark)
     return _number(value, a)
 
 
@@ -104,17 +133,9 @@ def logdet(a: Complex) -> Complex:
 
 
 def cholesky(a: Complex) -> Complex:
-    """With each entry as a block [[re, -im], [im, re]], the real factor holds the complex one in the same way."""
-    *lead, n, _ = a.shape
-    if not n:
-        return a
-    imag = apply("where", _on_the_diagonal(n), 0, a.imag)
-    re, im = (graph.reshape(part, (*lead, n, 1, n, 1)) for part in (a.real, imag))
-    blocks = tensors.concat([tensors.concat([re, -im], -1), tensors.concat([im, re], -1)], -3)
-    real_matrix = graph.reshape(blocks, (*lead, 2 * n, 2 * n))
-    factor = graph.make("cholesky", (real_matrix,), None, real_matrix.shape, real_matrix.dtype)
-    columns = tensors.part(factor, -1, range(0, 2 * n, 2))
-    return Complex(*(tensors.part(columns, -2, range(start, 2 * n, 2)) for start in (0, 1)))
+    n = a.shape[-1]
+    factor = matrices.cholesky(_as_blocks(Complex(a.real, apply("where", _on_the_diagonal(n), 0, a.imag))))
+    return _from_rows(tensors.part(factor, -1, range(0, 2 * n, 2)))
 
 
 FUNCTIONS: Final[dict[str, Callable[..., Complex]]] = {

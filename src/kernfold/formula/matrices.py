@@ -25,8 +25,9 @@ _LARGEST_BY_COFACTORS: Final = 3
 def _order(a: Node, op: str) -> int:
     if len(a.shape) < 2 or a.shape[-1] != a.shape[-2] or a.dtype not in FLOATS:
         raise ValueError(f"`{op}` takes square matrices of floats, not {a.dtype} values of shape {a.shape}.")
-    if a.shape[-1] > LARGEST_MATRIX:
-        raise ValueError(f"`{op}` takes matrices up to {LARGEST_MATRIX} by {LARGEST_MATRIX}, not {a.shape[-2:]}.")
+    # A complex matrix arrives as a real one of twice its order.
+    if a.shape[-1] > 2 * LARGEST_MATRIX:
+        raise ValueError(f"`{op}` takes matrices of order up to {2 * LARGEST_MATRIX}, not {a.shape[-2:]}.")
     return a.shape[-1]
 
 
