@@ -36,14 +36,15 @@ def _phase(x_i, y_j):
 def _product(work, x_i, y_j, b):
     if work == "complex exponential":
         return (1j * _phase(x_i, y_j)).exp() @ b
-    return KERNELS.get(work, KERNELS["Gaussian"])(((x_i - y_j) ** 2).sum(-1)) @ b
+    name = {"gradients": "Gaussian", "kf.matern": "Matern 5/2"}.get(work, work)
+    return KERNELS[name](((x_i - y_j) ** 2).sum(-1)) @ b
 
 
 @dataclass(frozen=True)
 class Job:
     """`must` and `aim` are targets for the peer's time over kernfold's."""
 
-    work: str  # a kernel's name, "complex exponential", "log-sum-exp", "k-NN" or "gradients"
+    work: str  # a kernel's name, "kf.matern", "complex exponential", "log-sum-exp", "k-NN" or "gradients"
     rows: int
     cols: int | None = None
     must: float | None = None
@@ -97,6 +98,8 @@ class Job:
         return [result, *torch.autograd.grad(result.sum(), (x, y, b))] if self.work == "gradients" else [result]
 
     def kernfold(self, x, y, b):
+        if self.work == "kf.matern":
+            return [kf.matern(((kf.rows(x) - kf.cols(y)) ** 2).sum(-1) / BANDWIDTH**2, 2.5) @ b]
         return self._results(kf.rows(x), kf.cols(y), lambda d2, k, axis: d2.kmin(k, axis)[1], x, y, b)
 
     def pykeops(self, x, y, b):
@@ -175,6 +178,7 @@ SUITES = {
         *_variants(102_400, must=1.8),
         Job("Gaussian", 102_400, must=1.2, aim=2, dtype=torch.float64),
         Job("Matern 5/2", 102_400, must=1.2, aim=3, dimension=8, columns=16),
+        Job("kf.matern", 102_400, must=1.2, aim=3, dimension=8, columns=16),
         Job("k-NN", 2048, must=1.3, aim=3, neighbours=20, batches=64),
     ],
     "cpu": [

@@ -28,7 +28,7 @@ ELEMENTWISE = {
     "special": lambda x, y: (x - y).erf() + (x + y).erfc() + (x + y + 1).lgamma() + (3 * x - y).sinc(),
     "rounding": lambda x, y: y * sum(f(5 * x - 3 * y) for f in (torch.floor, torch.ceil, torch.trunc, torch.round)),
     "remainders": lambda x, y: (5 * x - 2) % (y + 0.2) + _whole(5 * x // (y + 0.2)) * y,
-    "signs": lambda x, y: (x - y).sign() * y + x.copysign(y - x) + x.nextafter(y),
+    "signs": lambda x, y: (x - y).sign() * y + x.copysign(y - x) + (x.nextafter(y) > x) * y,
     "choices": lambda x, y: x.maximum(y) * x.minimum(y) + (x - y).relu() ** 2 + (x * y).clip(x / 3, y / 2 + 0.2),
     "comparisons": lambda x, y: (x < y) * x + (x >= x) * (x <= y) * y + ((x < y) == (x < 0.5)) * (x != y) * x * y,
     "logic": lambda x, y: (((x < y) & (y < 0.8)) | (y < 0.2)) * x + (~(x < y) ^ (y < 0.5)) * x * y,

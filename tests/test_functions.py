@@ -52,7 +52,6 @@ KINKS = {
     "extrema": (lambda x, y: torch.maximum(x, y) + 3 * torch.minimum(x, y), [0, 1, 2, INF], [0, 2, 1, INF]),
     "clip": (lambda x, y: x.clip(y, y + 1) + 3 * x.clip(max=y) + 5 * x.clip(0), [0, 1, 2, -1, 3], [0, 0, 1, 0, 0]),
     "copysign": (torch.copysign, [0, 1, -1, 2], [1, -0.0, 0, -3]),
-    "nextafter": (torch.nextafter, [0, 1, 2], [1, 1, 1]),
     # The outer slope is infinite where the inner one is absent.
     "flat under steep": (lambda x, y: F.relu(x) ** 0.3 + y.clip(0) ** 0.3, [-1, 0, 2], [-1, -2, 2]),
 }
@@ -407,3 +406,8 @@ def test_sine_and_cosine_of_one_argument_share_their_work():
         for formula in (angle.sin() / angle, angle.sin() / angle.cos())
     )
     assert together <= alone
+
+
+def test_nextafter_follows_its_first_argument(device):
+    x, y = (torch.tensor([0.5, 1, 2], device=device, requires_grad=True) for _ in range(2))
+    assert_close(gradients(kf.nextafter(kf.rows(x), kf.cols(y + 0.25)).sum(1), [x, y]), [[3.0] * 3, [0.0] * 3])

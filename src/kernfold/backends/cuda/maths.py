@@ -14,7 +14,7 @@ _CUDA_NAMES: Final = {"precise_exp": "exp", "capped": "fmin"} | {
     name: name
     for names in (
         "expm1 log2 log10 log1p sinh cosh tanh asinh acosh atanh erf erfc lgamma",
-        "tan sinpi cospi asin acos atan atan2 hypot fmod",
+        "tan sinpi cospi asin acos atan atan2 fmod",
     )
     for name in names.split()
 }
@@ -32,9 +32,16 @@ def _moderate_div(numerator: Value, divisor: Value) -> Value:
     return b.op("flushing_reciprocal", divisor * scale) * (numerator * scale)
 
 
+def _hypot(a: Value, b: Value) -> Value:
+    """CUDA's may be a unit too large even if one side is negligible, and so overflow."""
+    longer, shorter = abs(a).at_least(abs(b)), abs(b).at_most(abs(a))
+    return (shorter < longer * 2.0**-27).where(longer, a.builder.call("hypot", a, b))
+
+
 LIBRARY: Final[Library] = {
     **PORTABLE,
     **{op: _calling(function) for op, function in _CUDA_NAMES.items()},
+    "hypot": _hypot,
     "moderate_div": _moderate_div,
     "truncated_quotient": Value.__truediv__,
 }

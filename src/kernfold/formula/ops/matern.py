@@ -9,7 +9,7 @@ import math
 from functools import partial
 from typing import Final
 
-from kernfold.formula.dtypes import EXPONENT_BIAS, FLOAT32
+from kernfold.formula.dtypes import EXPONENT_BIAS, FLOAT32, SMALLEST_NORMAL
 from kernfold.formula.node import Node, apply
 from kernfold.formula.ops.elementary import LOG2_E
 from kernfold.formula.ops.record import Argument, Lowering, Op, Takes, both, polynomial, where
@@ -37,6 +37,9 @@ def _matern(nu: float, how: Lowering, d2: Node) -> Node:
     # Up to its rounding, the decay is 1 for a subnormal d2.
     distance = apply("flushing_sqrt" if is_rough else "sqrt", d2)
     decay = apply("exp2", distance * (-rate * LOG2_E))
+    if d2.dtype != FLOAT32:
+        # The GPU leaves it subnormal, with too few digits to be multiplied.
+        decay = where(apply("lt", decay, SMALLEST_NORMAL[d2.dtype]), 0, decay)
     if index > 0:
         return decay if coefficients == [1] else polynomial(apply("capped", distance, _FAR), coefficients) * decay
     inverse = apply("rough_rsqrt", d2) if is_rough else 1 / distance
