@@ -121,7 +121,7 @@ REFUSALS = [
     (lambda: K.reduce(["sum", "median"], 1), ValueError, "Unknown reduction 'median'"),
     (lambda: K.min(1, weights=1.0), TypeError, "`weights` means nothing to min"),
     (lambda: np.sum(K, where=True), TypeError, "no option `where`"),
-    (lambda: K.logsumexp(1, weights=np.ones((2, 1, 1))), ValueError, r"\(5, 7\).*\(2, 5, 7\)"),
+    (lambda: K.logsumexp(1, weights=np.ones(5)), ValueError, r"\(5, 7\) and \(1, 5\)"),
     (lambda: K.sum(1, acc_dtype="float32"), TypeError, "does not widen a sum in float64"),
     (lambda: K.mean(1, dtype=int), TypeError, "mean in int64"),
     (lambda: kf.explain(VECTORS, -1), ValueError, "runs nothing"),

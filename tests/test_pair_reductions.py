@@ -106,6 +106,18 @@ def test_products_have_derivatives_at_zeros(order, dtype, device):
     assert_same_derivatives((kf.rows(x) - kf.cols(y))[..., 0].prod(1), want, [x, y], order, 1e-9)
 
 
+@pytest.mark.full
+def test_a_fifth_derivative_at_five_zeros_is_not_silently_0(device):
+    x = torch.zeros(2, dtype=torch.float64, device=device, requires_grad=True)
+    y = torch.tensor([[0.0, 0, 0, 0, 0], [0, 0, 0, 0, 2]], dtype=torch.float64, device=device)
+    derivative = (kf.rows(x) + y).prod(1)
+    for want in ([0, 0], [0, 0], [0, 0], [0, 48]):
+        (derivative,) = torch.autograd.grad(derivative.sum(), x, create_graph=True)
+        assert derivative.tolist() == want
+    (fifth,) = torch.autograd.grad(derivative.sum(), x)
+    assert not fifth[0].isfinite() and fifth[1] == 120
+
+
 def test_a_product_over_both_axes_with_one_zero(device):
     x, y = (torch.tensor(values, device=device, requires_grad=True) for values in ([1.0, 2.0], [2.0, 4.0, 3.0]))
     assert_same_derivatives((kf.rows(x) - kf.cols(y)).prod(), (exact(x)[:, None] - exact(y)).prod(), [x, y])
@@ -127,6 +139,11 @@ def test_weighted_log_sum_exp(axis, device):
     weights.requires_grad_()
     got = (-lazy_sqdist(x, y)).logsumexp(axis, weights=weights)
     assert_same_derivatives(got, ((-dense_sqdist(x, y)).exp() * exact(weights)).sum(axis).log(), [x, y, weights])
+
+
+def test_weights_broadcast():
+    got = LAZY[0, ..., 0].logsumexp(-1, weights=B[:, None, :, 0] + 1)
+    assert_close(got, scipy.special.logsumexp(DENSE[0, ..., 0], -1, b=B[:, None, :, 0] + 1))
 
 
 def test_a_score_of_weight_0_does_not_drown_the_others(device):
@@ -153,8 +170,8 @@ def test_k_extrema(name, sign, kind, device):
 def test_k_extrema_have_derivatives(device):
     x, y = clouds(5, 6, device=device, grad=True)
     lazy, dense = lazy_sqdist(x, y), dense_sqdist(x, y)
-    assert_same_derivatives(lazy.kmax(3, 0)[0], dense.topk(3, 0)[0], [x, y])
-    assert_same_derivatives(lazy.kmax(9)[0], dense.flatten().topk(9)[0], [x, y])
+    assert_same_derivatives(torch.topk(lazy, 3, 0)[0], dense.topk(3, 0)[0], [x, y])
+    assert_same_derivatives(kf.kmax(lazy, 9)[0], dense.flatten().topk(9)[0], [x, y])
 
 
 @pytest.mark.parametrize("order", [None, 1, 3, INF])

@@ -37,6 +37,8 @@ __all__ = [
     "imag",
     "inv",
     "jacobian",
+    "kmax",
+    "kmin",
     "laplacian",
     "logdet",
     "logsumexp",
@@ -143,6 +145,8 @@ argmax = _function(LazyArray.argmax)
 any = _function(LazyArray.any)  # noqa: A001
 all = _function(LazyArray.all)  # noqa: A001
 norm = _function(LazyArray.norm)
+kmin = _function(LazyArray.kmin)
+kmax = _function(LazyArray.kmax)
 logsumexp = _function(LazyArray.logsumexp)
 softmax = _function(LazyArray.softmax)
 inv = _function(LazyArray.inv)

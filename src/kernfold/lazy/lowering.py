@@ -14,6 +14,7 @@ from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOATS, HALVES, INTEGER_RAN
 from kernfold.formula.node import COMPARISONS, Axes, Node, Shape, apply
 from kernfold.formula.ops import fixed_power
 from kernfold.lazy.terms import ASKED, Step
+from kernfold.lazy.trailing import SIGN_BIT
 
 Value = Node | Complex
 
@@ -148,7 +149,7 @@ def _real(name: str, dtype: str, attr: Any, args: list[Node]) -> Node:
         return fixed_power(args[0], attr)
     if name in COMPARISONS:
         # What is compared is what `.dense()` would show.
-        args = [arg + -(2**63) if dtype == UINT64 else _rounded(arg, dtype) for arg in args]
+        args = [apply("xor", arg, SIGN_BIT) if dtype == UINT64 else _rounded(arg, dtype) for arg in args]
     return apply(name, *args)
 
 

@@ -70,6 +70,10 @@ def _numpy_transpose(x: LazyArray, axes: Sequence[int] | None = None) -> LazyArr
     return x.transpose() if axes is None else x.permute(axes)
 
 
+def _topk(x: LazyArray, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Any, Any]:  # noqa: A002
+    return x.kmax(k, dim) if largest else x.kmin(k, dim)
+
+
 def _one_hot(labels: LazyArray, num_classes: int = -1) -> LazyArray:
     return kf.one_hot(labels, num_classes)
 
@@ -114,6 +118,7 @@ _FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
     "min amin": _reduction("min"),
     "max amax": _reduction("max"),
     "logsumexp special_logsumexp": _reduction("logsumexp"),
+    "topk": _topk,
     "softmax special_softmax": kf.softmax,
     "norm linalg_vector_norm": kf.norm,
     "linalg_norm": _linalg_norm,

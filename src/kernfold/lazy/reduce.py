@@ -33,8 +33,8 @@ from kernfold.lazy.translate import Part, Request
 from kernfold.lazy.values import delivered, dense
 from kernfold.problem import reductions as kinds
 
-# Derivatives of a product are right at zeros up to this order.
-ORDER_AT_ZEROS: Final = 4
+# Derivatives of a product are right to any order at so many zeros, and to this order at more.
+_ORDER_AT_ZEROS: Final = 4
 
 
 class Options(NamedTuple):
@@ -136,12 +136,15 @@ def _any_or_all(name: str, term: Term, span: Span, options: Options) -> Term | J
 def _product_of_zeros(count: Any, power_sums: Sequence[Any]) -> Any:
     """The product of `count` terms that are 0, as a polynomial in their power sums, by Newton's identities.
 
-    Its derivatives are those of the product. With more zeros than power sums, so are all up to that order: 0.
+    Its derivatives are those of the product. With more zeros than power sums, those up to that order are 0. The next
+    would be missed, so a fractional power makes it infinite or NaN.
     """
     symmetric: list[Any] = [1]
     for k in range(1, len(power_sums) + 1):
         symmetric.append(sum((-1) ** at * symmetric[-1 - at] * power_sums[at] for at in range(k)) / k)
-    return sum((count == k) * polynomial for k, polynomial in enumerate(symmetric))
+    too_many = count > len(power_sums)
+    beyond = too_many * (too_many * power_sums[0] + ~too_many) ** (len(power_sums) + 0.5)
+    return sum((count == k) * polynomial for k, polynomial in enumerate(symmetric)) + beyond
 
 
 def _prod(name: str, term: Term, span: Span, options: Options) -> Term | Job:
@@ -159,7 +162,7 @@ def _prod(name: str, term: Term, span: Span, options: Options) -> Term | Job:
         is_zero = elementwise("eq", term, 0)
         zeros, term = elementwise("where", is_zero, term, 0), elementwise("where", is_zero, 1, term)
         sums = [terms.converted(is_zero, index_dtype(span.length))]
-        sums += [terms.as_real(terms.power(zeros, order)) for order in range(1, ORDER_AT_ZEROS + 1)]
+        sums += [terms.as_real(terms.power(zeros, order)) for order in range(1, _ORDER_AT_ZEROS + 1)]
     factors = [terms.complex_part(term, part) for part in ("real", "imag")] if is_complex else [term]
 
     def finish(results: Sequence[Any], call: Call) -> Any:
@@ -181,13 +184,8 @@ def _prod(name: str, term: Term, span: Span, options: Options) -> Term | Job:
 
 
 def _with_weights(score: Term, weights: Any) -> tuple[Term, Term]:
-    """Both in the dtype and the trailing shape of their product, which must have the shape of `score`."""
+    """Both in the dtype and the shape of their product."""
     joint = elementwise("mul", score, weights)
-    if joint.layout != score.layout:
-        raise ValueError(
-            f"Weights must broadcast to the shape {score.layout.shape} of the lazy array, not widen it to "
-            f"{joint.layout.shape}. Widen it first with .broadcast_to."
-        )
     value = joint.layout.value
     score, weights = (
         Term(("broadcast", joint.dtype, value), (arg,), joint.layout, joint.dtype, joint.place) for arg in joint.args
@@ -355,7 +353,13 @@ def _call(jobs: Sequence[Job], span: Span, device: object) -> Call:
     return prepare(formulas, span.layout, place, request, device)
 
 
+def _as_wide_as(term: Term, weights: Any) -> Term:
+    layout = term.layout if weights is None else elementwise("mul", term, weights).layout
+    return term if layout == term.layout else shapes.broadcast_to(term, layout.shape)
+
+
 def first_pass(term: Term, names: Sequence[str], axis: Any, options: Options) -> Call:
+    term = _as_wide_as(term, options.weights)
     span = span_of(term.layout, axis, False, "a reduction")
     if not span.pair_axis:
         at = term.layout.row_axis
@@ -365,6 +369,7 @@ def first_pass(term: Term, names: Sequence[str], axis: Any, options: Options) ->
 
 def reduce_each(term: Term, names: Sequence[str], axis: Any, keepdims: bool, options: Options) -> list[Any]:
     """Terms if only trailing axes are reduced, else arrays from one pass over the pairs."""
+    term = _as_wide_as(term, options.weights)
     span = span_of(term.layout, axis, keepdims, ", ".join(map(str, names)))
     jobs = _planned(term, names, span, options)
     if not span.pair_axis:

@@ -9,7 +9,7 @@ from kernfold.lazy import terms
 from kernfold.lazy.layout import summed_layout
 from kernfold.lazy.terms import Term, elementwise
 
-# Adding it turns the order of uint64 into that of int64, and back.
+# Flipping it turns the order of uint64 into that of int64, and back.
 SIGN_BIT: Final = -(2**63)
 
 
@@ -34,14 +34,14 @@ def ordered(term: Term, name: str) -> Term:
     if term.dtype in COMPLEXES:
         raise terms.no_complex_meaning(name, term.dtype)
     if term.dtype == UINT64:
-        return elementwise("add", terms.widened(term), SIGN_BIT)
+        return elementwise("xor", terms.widened(term), SIGN_BIT)
     return terms.converted(term, INT32) if term.dtype == BOOL else terms.widened(term)
 
 
 def extremum(term: Term, name: str, axes: Axes) -> Term:
     """The "min" or the "max"."""
     best = _reduced(ordered(term, name), f"a{name}", axes)
-    return terms.converted(elementwise("add", best, SIGN_BIT) if term.dtype == UINT64 else best, term.dtype)
+    return terms.converted(elementwise("xor", best, SIGN_BIT) if term.dtype == UINT64 else best, term.dtype)
 
 
 def first_extremum(term: Term, name: str, axes: Axes) -> Term:
