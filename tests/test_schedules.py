@@ -13,7 +13,7 @@ from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import BLOCK, VectorUnit, choose_plan, gpu_schedules
 
 # Over one task of the largest schedule in rows, and over one of its tiles in columns.
-ROWS, COLS = 1555, 1700
+ROWS, COLS = 2070, 2200
 
 
 @pytest.fixture(params=[(0, 1), (0, 3), (1, 1), (1, 3)], ids=lambda pair: "option {}, {} splits".format(*pair))
@@ -70,11 +70,11 @@ def _gaussian_terms(offset, prescaled, monkeypatch, device):
     return got, float(((exact(got) * exponent.exp() - 1).abs() / bound).max())
 
 
-@pytest.mark.parametrize(("offset", "is_near"), [(0, True), (2.05, True), (2.5, False), (1e4, False)])
+@pytest.mark.parametrize(("offset", "is_near"), [(0, True), (0.7, True), (1.2, False), (1e4, False)])
 def test_rows_are_prescaled_near_the_origin_alone(offset, is_near, gpu, monkeypatch):
     (got, share), (plain, _) = (_gaussian_terms(offset, each, monkeypatch, gpu) for each in (True, False))
     assert torch.equal(got, plain) != is_near
-    assert share < 0.25
+    assert share < 0.3
 
 
 @pytest.mark.parametrize("k", [3, 40])

@@ -1,8 +1,8 @@
 """A Gaussian with one operation less, for rows that lie within a few bandwidths of the origin.
 
-`exp2(-c * sum((x - y) ** 2))` becomes `exp2(-sum(fma(y, -r, x * r) ** 2))`, with `r = sqrt(c)`. Rounding `x * r` moves
-the row by half a unit in its last place, and so changes a term by at most `0.42 |x r| eps (1 + |t|)`, where `t` is its
-exponent. The other roundings are those of the plain form.
+`exp2(-c * sum((x - y) ** 2))` becomes `exp2(-sum((x * r - y * r) ** 2))`, with `r = sqrt(c)`. Each product moves its
+point by half a unit in the last place, and together they change a term by at most `(0.84 |x r| + 1) eps (1 + |t|)`,
+where `t` is its exponent. The other roundings are those of the plain form.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from kernfold.formula import node as graph
 from kernfold.formula.dtypes import SMALLEST_NORMAL
 from kernfold.formula.node import COL, PAIR, ROW, Node, apply
 
-# The largest |x r|: 7 bandwidths, at which the change is 2.5 eps.
-_FARTHEST: Final = 6.0
+# The largest |x r|: 4.7 bandwidths, at which that is 4.4 eps.
+_FARTHEST: Final = 4.0
 
 
 class Prescaled(NamedTuple):
@@ -59,7 +59,7 @@ def prescaled(roots: Sequence[Node]) -> Prescaled | None:
             if not scale.depends and (sides := _coordinates(distance)):
                 root = apply("sqrt", -scale)
                 rows = [row * root for row, _ in sides]
-                steps = [apply("fma", col, -root, row) for row, (_, col) in zip(rows, sides, strict=True)]
+                steps = [row - col * root for row, (_, col) in zip(rows, sides, strict=True)]
                 new[node] = apply("exp2", -_sum_of_squares(steps))
                 conditions.append(apply("le", _sum_of_squares(rows), _FARTHEST**2))
                 conditions.append(apply("le", SMALLEST_NORMAL[node.dtype], -scale))

@@ -1,5 +1,6 @@
 """A problem's formulas as scalar machine arithmetic, sorted by how often each value must be computed."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Final, NamedTuple
@@ -63,11 +64,28 @@ def words(nodes: Iterable[Node]) -> int:
     return sum(max(ITEMSIZE[node.dtype] // 4, 1) for node in nodes)
 
 
+class ColumnWork(NamedTuple):
+    """What is computed once for each column, and those of its values that pairs read."""
+
+    nodes: list[Node]
+    values: list[Node]
+
+
+def _read_by_pairs(nodes: Sequence[Node], roots: Sequence[Node], depends: int) -> list[Node]:
+    read = dict.fromkeys([*(arg for node in nodes if node.depends >= PAIR for arg in node.args), *roots])
+    return [node for node in read if node.depends == depends]
+
+
+def _column_work(nodes: Sequence[Node], roots: Sequence[Node]) -> ColumnWork:
+    return ColumnWork([node for node in nodes if node.depends == COL], _read_by_pairs(nodes, roots, COL))
+
+
 class NearOrigin(NamedTuple):
     """What may run instead of the fast form, if `conditions` hold on all rows. See `formula.prescaled`."""
 
     more_per_row: list[Node]
     conditions: list[Node]
+    columns: ColumnWork
     per_pair: list[Node]
     inputs: Inputs
 
@@ -101,13 +119,11 @@ class Body:
         nodes = graph.walk([*roots, *self.folded_factors, *filter(None, self.row_factors)])
         self.has_loops = any(node.op in LOOPS for node in nodes) or any(nest.counters for nest in self.nests)
         self.per_row = [node for node in nodes if node.depends in (0, ROW)]
-        self.per_column = [node for node in nodes if node.depends == COL]
+        self.columns = _column_work(nodes, roots)
         self.fast_per_pair, self.exact_per_pair = (
             [node for node in graph.walk(_flat(inputs)) if node.depends == PAIR] for inputs in (self.fast, self.exact)
         )
-        read = dict.fromkeys([arg for node in nodes if node.depends >= PAIR for arg in node.args] + roots)
-        self.column_values = [node for node in read if node.depends == COL]
-        self.row_words = words(node for node in read if node.depends == ROW)
+        self.row_words = words(_read_by_pairs(nodes, roots, ROW))
         self._measure(nodes)
 
     @cached_property
@@ -118,9 +134,14 @@ class Body:
             return None
         roots, known = iter(rewritten.roots), set(self.per_row)
         nodes = graph.walk([*rewritten.roots, *rewritten.conditions])
+        columns = _column_work(nodes, rewritten.roots)
+        # Both forms use one tile.
+        if Counter(node.dtype for node in columns.values) != Counter(node.dtype for node in self.columns.values):
+            return None
         return NearOrigin(
             [node for node in nodes if not node.depends & COL and node not in known],
             rewritten.conditions,
+            columns,
             [node for node in nodes if node.depends == PAIR],
             [[[next(roots) for _ in components] for components in inputs] for inputs in self.fast],
         )
@@ -139,7 +160,7 @@ class Body:
         # Instructions for one pair, exponentials and the reduction aside: those that run, and those in the code.
         self.operations = sum(_cost(node) * times for node, times in runs)
         self.code_size = sum(_cost(node) for node, _ in runs)
-        self.column_operations = sum(_cost(node) * times for node, times in executions(self.per_column))
+        self.column_operations = sum(_cost(node) * times for node, times in executions(self.columns.nodes))
         tables = [(node.depends & COL, words([node]) * node.attr.size) for node in nodes if node.op == "table"]
         self.row_table_words = sum(size for per_column, size in tables if not per_column)
         self.column_table_words = sum(size for per_column, size in tables if per_column)

@@ -81,8 +81,10 @@ class _Nest:
         self._evaluator.evaluate(near.more_per_row, [Scope(self._row_values)])
         is_near = b.on_all_rows(reduce(Value.__and__, [*checks, *(self._row_values[each] for each in near.conditions)]))
         with b.when(is_near):
+            self._columns.work = near.columns
             self._visit_tiles(near.per_pair, near.inputs, None)
         with b.when(~is_near):
+            self._columns.work = body.columns
             self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
 
     def _visit_tiles(self, nodes: list[Node], inputs: Inputs, may_be_fast: Value | None) -> None:

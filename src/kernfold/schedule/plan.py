@@ -33,7 +33,7 @@ _WARP: Final = 32
 _WARP_SCHEDULERS: Final = 4
 _GPU_TASKS_PER_MULTIPROCESSOR: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # Lanes, rows a lane and chunk for sums of a dozen operations or fewer. Measured on an H100.
-_GPU_LIGHT_SUM: Final = (256, 6, 16)
+_GPU_LIGHT_SUM: Final = (256, 8, 32)
 _GPU_LONGEST_REGISTER_LIST: Final = 12
 # What a thread may hold of its rows and their results, out of 255.
 _GPU_ROW_REGISTERS: Final = 170
@@ -194,8 +194,8 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
     """From the most rows a task to the fewest. The bounds keep registers and unrolled code in check."""
     work = _gpu_work(body)
     only_adds = all(isinstance(reduction, Sum) for reduction in body.reductions)
-    loads = _ceil_div(words(body.column_values), 4)
-    can_stage = all(node.op != "table" for node in body.column_values)
+    loads = _ceil_div(words(body.columns.values), 4)
+    can_stage = all(node.op != "table" for node in body.columns.values)
     row_registers = max(body.row_words + work.state_registers, 1)
     most_rows = min(64 // row_registers, 100 // work.code_size)
     has_queue = work.list_length > _GPU_LONGEST_REGISTER_LIST
@@ -236,7 +236,7 @@ def gpu_workers(multiprocessors: int, lanes: int, scratch_bytes: int) -> int:
 @lru_cache(maxsize=256)
 def _gpu_options(body: Body) -> tuple[_Work, list[tuple[Schedule, float]]]:
     """The schedules worth trying, each with its instructions for one column."""
-    work, column_words = _gpu_work(body), words(body.column_values)
+    work, column_words = _gpu_work(body), words(body.columns.values)
     loads = work.per_pair // 4 if body.has_loops else _ceil_div(column_words, 4)
     # The lanes of a task share the work of staging.
     return work, [

@@ -1,6 +1,7 @@
 """How a task gets the values of a column: straight from the operands, or from a tile in shared memory."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Final
 
@@ -20,6 +21,8 @@ class DirectColumns:
 
     def __init__(self, task: Task, body: Body, evaluator: Evaluator, row_values: dict[Node, Value]) -> None:
         self._task, self._body, self._evaluator, self._row_values = task, body, evaluator, row_values
+        # It may be exchanged for work with values of the same dtypes.
+        self.work = body.columns
 
     def prepare(self, first: Value) -> None:
         """Make the columns from `first` on available."""
@@ -27,7 +30,7 @@ class DirectColumns:
     def read(self, position: Value, ahead: int, column: Value) -> Scope:
         """All that is known before the pair's own arithmetic. `column` is `position + ahead` within the tile."""
         scope = Scope(dict(self._row_values), column, ahead)
-        self._evaluator.evaluate(self._body.per_column, [scope])
+        self._evaluator.evaluate(self.work.nodes, [scope])
         return scope
 
 
@@ -37,17 +40,20 @@ class StagedColumns(DirectColumns):
     def __init__(self, task: Task, body: Body, evaluator: Evaluator, row_values: dict[Node, Value]) -> None:
         super().__init__(task, body, evaluator, row_values)
         self.length = task.schedule.tile
-        counts: Counter[str] = Counter()
-        self._places: dict[Node, tuple[str, int]] = {}
-        for node in body.column_values:
-            dtype = INT32 if node.dtype == BOOL else node.dtype
-            self._places[node] = dtype, counts[dtype]
-            counts[dtype] += 1
+        counts = Counter(dtype for _, dtype, _ in self._places())
         self._pitch = {}
         for dtype, count in counts.items():
             per_load = _WIDEST_LOAD_BYTES // ITEMSIZE[dtype]
             self._pitch[dtype] = count if count <= 2 else -(-count // per_load) * per_load
         self._tiles = {dtype: task.builder.shared(dtype, pitch * self.length) for dtype, pitch in self._pitch.items()}
+
+    def _places(self) -> Iterator[tuple[Node, str, int]]:
+        """Each value, its dtype in the tile, and its place among those of that dtype."""
+        counts: Counter[str] = Counter()
+        for node in self.work.values:
+            dtype = INT32 if node.dtype == BOOL else node.dtype
+            yield node, dtype, counts[dtype]
+            counts[dtype] += 1
 
     def _entries(self, position: Value) -> dict[str, Value]:
         return {dtype: tile.advance(position * self._pitch[dtype]) for dtype, tile in self._tiles.items()}
@@ -61,13 +67,13 @@ class StagedColumns(DirectColumns):
             with b.when(position < self.length) if self.length < lanes else nullcontext():
                 known = super().read(position, 0, (first + position.cast(INT64)).at_most(task.stop - 1)).known
                 entries = self._entries(position)
-                for node, (dtype, offset) in self._places.items():
+                for node, dtype, offset in self._places():
                     entries[dtype].store(offset, known[node].cast(dtype))
         b.barrier()
 
     def read(self, position: Value, ahead: int, column: Value) -> Scope:
         known = dict(self._row_values)
         entries = self._entries(position)
-        for node, (dtype, offset) in self._places.items():
+        for node, dtype, offset in self._places():
             known[node] = entries[dtype].load(ahead * self._pitch[dtype] + offset).cast(node.dtype)
         return Scope(known, column, ahead)
