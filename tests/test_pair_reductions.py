@@ -167,6 +167,10 @@ def test_k_extrema(name, sign, kind, device):
         assert_close(values, np.take_along_axis(dense.reshape(shape), order, along))
 
 
+def test_k_extrema_of_an_empty_batch(device):
+    assert [each.shape for each in LAZY[:0].kmin(2, (1, 2), device=device)] == [(0, 2, 3)] * 2
+
+
 def test_k_extrema_have_derivatives(device):
     x, y = clouds(5, 6, device=device, grad=True)
     lazy, dense = lazy_sqdist(x, y), dense_sqdist(x, y)

@@ -306,7 +306,8 @@ def _k_extrema(name: str, term: Term, span: Span, options: Options) -> Job:
     def finish(results: Sequence[Any], call: Call) -> tuple[Any, Any]:
         values, indices = results
         if len(span.axes) == 2:
-            lists, shape = layout._replace(rows=1, cols=layout.rows * each), (*layout.batch, -1, *layout.value)
+            lists = layout._replace(rows=1, cols=layout.rows * each)
+            shape = (*layout.batch, lists.cols, *layout.value)
             later = Options(options.device, k=k)
             values, entries = reduce(terms.stored_term(values, lists), name, at + 1, False, later)
             values, entries = (array.reshape((*layout.batch, k, *layout.value)) for array in (values, entries))
