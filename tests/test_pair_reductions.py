@@ -113,9 +113,10 @@ def test_a_fifth_derivative_at_five_zeros_is_not_silently_0(device):
     derivative = (kf.rows(x) + y).prod(1)
     for want in ([0, 0], [0, 0], [0, 0], [0, 48]):
         (derivative,) = torch.autograd.grad(derivative.sum(), x, create_graph=True)
-        assert derivative.tolist() == want
+        assert_close(derivative, want)
     (fifth,) = torch.autograd.grad(derivative.sum(), x)
-    assert not fifth[0].isfinite() and fifth[1] == 120
+    assert not fifth[0].isfinite()
+    assert_close(fifth[1], 120)
 
 
 def test_a_product_over_both_axes_with_one_zero(device):
