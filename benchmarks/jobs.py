@@ -51,6 +51,7 @@ class Job:
     aim: float | None = None
     peer: str = "pykeops"
     clustered: bool = False
+    offset: float = 0
     dtype: torch.dtype = torch.float32
     dimension: int = 3
     columns: int = 1
@@ -68,6 +69,7 @@ class Job:
             f"{self.batches} batches": self.batches,
             size: True,
             "clustered": self.clustered,
+            f"{self.offset:,} from the origin": self.offset,
         }
         return ", ".join([work, *(text for text, applies in details.items() if applies)])
 
@@ -86,6 +88,8 @@ class Job:
         if self.clustered:
             centres = torch.rand(20, 3, generator=generator)
             x, y = (0.03 * p + centres[torch.randint(20, (len(p),), generator=generator)] for p in (x, y))
+        # Wide points shrink, so that the kernel does not vanish.
+        x, y = ((p if self.dimension < 16 else p * 2 / self.dimension**0.5) + self.offset for p in (x, y))
         if self.work == "complex exponential":
             b = torch.complex(b, b.flip(0))
         return [tensor.to(device).requires_grad_(self.work == "gradients") for tensor in (x, y, b)]
@@ -162,7 +166,8 @@ def _variants(size, must, laplace=(None, None)):
     """The target for the Gaussian holds on other data, and for other kernels as far as their arithmetic allows."""
     odd = Job("Gaussian", size - size // 33, size + size // 17 + 1, must=must)
     others = [Job("Laplace", size, None, *laplace), Job("Cauchy", size), Job("Matern 5/2", size)]
-    return [odd, Job("Gaussian", size, must=must, clustered=True), *others]
+    moved = [Job("Gaussian", size, must=must, clustered=True), Job("Gaussian", size, must=must, offset=100)]
+    return [odd, *moved, *others]
 
 
 SUITES = {
@@ -180,6 +185,9 @@ SUITES = {
         Job("Matern 5/2", 102_400, must=1.2, aim=3, dimension=8, columns=16),
         Job("kf.matern", 102_400, must=1.2, aim=3, dimension=8, columns=16),
         Job("k-NN", 2048, must=1.3, aim=3, neighbours=20, batches=64),
+        Job("k-NN", 32_768, neighbours=256),
+        Job("Gaussian", 16_384, dimension=128),
+        Job("Gaussian", 16_384, columns=128),
     ],
     "cpu": [
         Job("Gaussian", 20_480, must=12, aim=20),

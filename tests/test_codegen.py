@@ -38,6 +38,11 @@ REDUCTIONS = {
     "argmax": lambda s, v: s.argmax(1),
     "kmin in registers": lambda s, v: s.kmin(3, 1)[0],
     "kmin in memory": lambda s, v: s.kmin(40, 1)[0],
+    "kmax by sorting": lambda s, v: s.kmax(130, 1)[0],
+    "prod": lambda s, v: s.prod(1),
+    "complex prod": lambda s, v: (1j * s).exp().prod(1).real,
+    "weighted logsumexp": lambda s, v: s.logsumexp(1, weights=kf.cols(v[:, 0])),
+    "wide": lambda s, v: (s[..., None] * kf.rows(v[:5].expand(5, 70))).sin().softmax(-1).sum(1),
     "dense": lambda s, v: s.dense(),
 }
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC does not exist for macOS")
@@ -45,7 +50,7 @@ needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="NVRTC does no
 
 def _reduce(name, launches, *, grad=False, dtype=torch.float32, width=3):
     """The launches of a small reduction, and of its gradient."""
-    x, y = clouds(5, 50, width, dtype=dtype, grad=grad)
+    x, y = clouds(5, 130, width, dtype=dtype, grad=grad)
     result = REDUCTIONS[name](-lazy_sqdist(x, y) / 0.5, y[:, :1])
     if result.requires_grad:
         result.sum().backward()

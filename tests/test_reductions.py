@@ -67,7 +67,7 @@ def test_few_rows_are_split_along_the_columns(m, n, device):
     assert "merged in order" in plan
 
 
-@pytest.mark.parametrize("k", [1, 16, 17, 32, 33, 150])
+@pytest.mark.parametrize("k", [1, 12, 13, 16, 17, 128, 129, 150])
 @pytest.mark.parametrize(("m", "n"), [(70, 150), (2, 3_000_000)])
 def test_kmin_for_short_and_long_lists(k, m, n, device):
     x, y = ((64 * points).round() for points in clouds(m, n, 2, dtype=torch.float32, device=device))
@@ -238,8 +238,8 @@ def test_lists_of_1024(name, m, n, device):
         assert_close(got, expected[:, :1024])
 
 
-@pytest.mark.parametrize("k", [4, 40])
-@pytest.mark.parametrize("n", [40, 3_000_000])
+@pytest.mark.parametrize("k", [4, 40, 140])
+@pytest.mark.parametrize("n", [140, 3_000_000])
 def test_lists_of_the_most_extreme_integers(k, n, device):
     for name, worst in (("kmin", 2**63 - 1), ("kmax", -(2**63))):
         y = torch.full((n,), worst, device=device)

@@ -13,7 +13,7 @@ from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import BLOCK, VectorUnit, choose_plan, gpu_schedules
 
 # Over one task of the largest schedule in rows, and over one of its tiles in columns.
-ROWS, COLS = 2070, 2200
+ROWS, COLS = 1555, 1700
 
 
 @pytest.fixture(params=[(0, 1), (0, 3), (1, 1), (1, 3)], ids=lambda pair: "option {}, {} splits".format(*pair))
@@ -77,7 +77,7 @@ def test_rows_are_prescaled_near_the_origin_alone(offset, is_near, gpu, monkeypa
     assert share < 0.3
 
 
-@pytest.mark.parametrize("k", [3, 40])
+@pytest.mark.parametrize("k", [3, 40, 140])
 def test_nearest_neighbours_with_ties(k, forced, device):
     x, y = ((16 * points).round() for points in clouds(ROWS, COLS, dtype=torch.float32, device=device))
     lazy, dense = lazy_sqdist(x, y), as_numpy(dense_sqdist(x, y))

@@ -63,7 +63,7 @@ def test_every_reduction_of_a_wide_value(m, n, split, device, launches):
     assert_close(lazy.max(1), dense.amax(1))
     assert_close(lazy.argmin(1), np.argmin(as_numpy(dense), 1))
     assert_close((lazy > 0.9).any(1), (dense > 0.9).any(1))
-    for k in (2, 20):
+    for k in (2, 20, min(n, 130)):
         want = dense.sort(dim=1, stable=True)
         for got, expected in zip(lazy.kmin(k, 1), want, strict=True):
             assert_close(got, expected[:, :k])

@@ -17,6 +17,9 @@ BLOCK: Final = 32
 # A longer block is added as up to this many chains of this many terms, which rounds no more often.
 CHAIN: Final = 16
 
+# A longer kmin list sorts its newcomers in, rather than inserting them.
+LONGEST_QUEUED_LIST: Final = 128
+
 _MAX_PARTIAL_BYTES: Final = 64 << 20
 # Wide results would otherwise leave no room to split the columns of a few thousand rows.
 _MAX_WIDE_PARTIAL_BYTES: Final = 256 << 20
@@ -33,7 +36,7 @@ _WARP: Final = 32
 _WARP_SCHEDULERS: Final = 4
 _GPU_TASKS_PER_MULTIPROCESSOR: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # Lanes, rows a lane and chunk for sums of a dozen operations or fewer. Measured on an H100.
-_GPU_LIGHT_SUM: Final = (256, 8, 32)
+_GPU_LIGHT_SUM: Final = (256, 6, 32)
 _GPU_LONGEST_REGISTER_LIST: Final = 12
 # What a thread may hold of its rows and their results, out of 255.
 _GPU_ROW_REGISTERS: Final = 170
@@ -135,7 +138,8 @@ class _Work:
 
         if k <= longest_register_list:
             return int(self._lists * entries(lanes * k) * (5 * k + 20))
-        return int(self._lists * (entries(lanes * k) * 25 + entries(k) * 9 * k))
+        # A sort costs about as much for each newcomer as inserting it in the longest list that does so.
+        return int(self._lists * (entries(lanes * k) * 25 + entries(k) * 9 * min(k, LONGEST_QUEUED_LIST)))
 
     def most_splits(self, rows: int, cols: int) -> int:
         return max(min(self._partial_bytes // max(2 * self.state_words * rows, 1), cols // BLOCK), 1)
@@ -223,7 +227,9 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
         yield schedule(4 * _WARP, rows, _largest_power_of_two(2000 // (work.code_size * rows), 8))
     else:
         if only_adds and most_rows >= 8 and loads <= 1:
-            yield replace(schedule(*_GPU_LIGHT_SUM), block=CHAIN * CHAIN, prescaled=body.near_origin is not None)
+            # With two loops in one kernel, more resident threads measured faster than more registers.
+            prescaled = body.near_origin is not None
+            yield replace(schedule(*_GPU_LIGHT_SUM), prescaled=prescaled, branch_free=not prescaled)
         yield schedule(4 * _WARP, _largest_power_of_two(most_rows, 4))
     yield schedule(_WARP, 1)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kernfold.formula.dtypes import INT64, ITEMSIZE
+from kernfold.formula.dtypes import BOOL, INT64, ITEMSIZE
 from kernfold.formula.node import ROW, Axes
 from kernfold.problem.problem import Problem
 from kernfold.schedule.arguments import ArgumentLayout
@@ -42,6 +42,11 @@ class Slots(NamedTuple):
     def set(self, slot: Value | int, value: Value) -> None:
         pointer, offset = self._locate(slot)
         pointer.store_lanes(offset, value)
+
+    def set_apart(self, slot: Value, value: Value) -> None:
+        """`set`, with a slot of its own for each row."""
+        b = slot.builder
+        self.start.advance(slot.cast(INT64) * self.rows + b.lane().cast(INT64)).store(0, value, b.const(True, BOOL))
 
 
 class Section(NamedTuple):
