@@ -219,7 +219,9 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
 
     # Loading a wide column takes longer than its arithmetic, unless several rows share it.
     sharing_rows = min(_ceil_div(32 * loads, work.code_size), _GPU_ROW_REGISTERS // row_registers, 4)
-    if body.has_loops:
+    if work.list_length > LONGEST_QUEUED_LIST:
+        pass  # warps that share a tile would wait for each other's sorts
+    elif body.has_loops:
         rows_per_lane = (rows for rows in (2, 1) if rows <= max(most_rows, 1))
         yield from filter(scratch_fits, (schedule(4 * _WARP, rows) for rows in rows_per_lane))
     elif sharing_rows > max(most_rows, 1) and not work.list_length:
