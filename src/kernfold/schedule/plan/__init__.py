@@ -1,0 +1,46 @@
+"""Choose a schedule from the formula, the sizes and the machine: never from timings or the number of threads."""
+
+import math
+from dataclasses import replace
+
+from kernfold.formula.dtypes import index_dtype
+from kernfold.problem.batches import merged_batch_axes
+from kernfold.problem.problem import Extent, Problem
+from kernfold.schedule.body import body_of
+from kernfold.schedule.plan.cpu import cpu_plan
+from kernfold.schedule.plan.gpu import gpu_plan, gpu_schedules, gpu_workers
+from kernfold.schedule.plan.records import (
+    BLOCK,
+    CHAIN,
+    LONGEST_QUEUED_LIST,
+    Machine,
+    Multiprocessors,
+    Plan,
+    Schedule,
+    VectorUnit,
+)
+
+__all__ = [
+    "BLOCK",
+    "CHAIN",
+    "LONGEST_QUEUED_LIST",
+    "Machine",
+    "Multiprocessors",
+    "Plan",
+    "Schedule",
+    "VectorUnit",
+    "choose_plan",
+    "gpu_schedules",
+    "gpu_workers",
+]
+
+
+def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:
+    body = body_of(problem)
+    batch_axes = merged_batch_axes(problem, extent)
+    sizes = (math.prod(extent.batch), extent.rows, extent.cols)
+    plan = cpu_plan(body, machine, *sizes) if isinstance(machine, VectorUnit) else gpu_plan(body, machine, *sizes)
+    schedule = replace(
+        plan.schedule, split=plan.splits > 1, batch_rank=len(batch_axes.lengths), index_dtype=index_dtype(extent.cols)
+    )
+    return plan._replace(schedule=schedule)

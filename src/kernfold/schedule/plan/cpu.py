@@ -1,0 +1,46 @@
+"""Plans for the CPU."""
+
+from typing import Final
+
+from kernfold.formula.dtypes import ITEMSIZE
+from kernfold.schedule.body import Body
+from kernfold.schedule.plan.records import Plan, Schedule, VectorUnit
+from kernfold.schedule.plan.work import Work, ceil_div, largest_power_of_two, span_of
+
+# Instructions in one step of a formula with loops.
+_LOOPED_CODE_SIZE: Final = 800
+
+_TASKS: Final = 256
+_LONGEST_REGISTER_LIST: Final = 16
+# In vector instructions: about 20 microseconds and 30 milliseconds.
+_SHORTEST_TASK: Final = 100_000
+_LONGEST_TASK: Final = 150_000_000
+
+
+def cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -> Plan:
+    work = Work(body, exp_cost=10)
+    lanes = unit.vector_bytes // ITEMSIZE[body.float_dtype]
+    # Independent pairs hide latency. They come from several rows if there are enough, else from several columns;
+    # a log-sum-exp needs the columns anyway, to check its shift once for all of them.
+    in_flight = largest_power_of_two(400 // (work.code_size + work.state_registers), 8 if work.scored else 4)
+    has_rows = ceil_div(rows, lanes * in_flight) * in_flight < 2 * ceil_div(rows, lanes)
+    copies, chunk = (in_flight, 1) if has_rows and not work.scored else (1, in_flight)
+    if body.has_loops:
+        # Each load in a loop then serves several pairs.
+        copies = min(in_flight, unit.vector_bytes // 16) if has_rows else 1
+        chunk = largest_power_of_two(_LOOPED_CODE_SIZE // (work.code_size * copies), 8 if copies == 1 else 4)
+    if work.list_length:
+        copies, chunk = 1, chunk if body.has_loops and work.list_length <= _LONGEST_REGISTER_LIST else 1
+    row_blocks = ceil_div(rows, lanes * copies)
+    groups = batches * row_blocks
+
+    whole = cols * work.per_pair * copies
+    worth_a_task = _SHORTEST_TASK + 4 * copies * work.warm_up(lanes, cols, _LONGEST_REGISTER_LIST)
+    splits = min(ceil_div(_TASKS, max(groups, 1)), whole // worth_a_task)
+    # Ctrl-C is served between tasks.
+    splits = max(splits, ceil_div(whole, _LONGEST_TASK), 1)
+    span = span_of(cols, min(splits, work.most_splits(groups * lanes * copies, cols)))
+    columns = min(span, cols)
+    cost = copies * (columns * work.per_pair + work.warm_up(lanes, columns, _LONGEST_REGISTER_LIST) + 100)
+    schedule = Schedule(lanes, copies, chunk, tile=0, longest_register_list=_LONGEST_REGISTER_LIST)
+    return Plan(schedule, batches, row_blocks, max(ceil_div(cols, span), 1), span, cost)

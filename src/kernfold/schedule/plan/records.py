@@ -1,0 +1,65 @@
+"""Machines, and what is chosen for them."""
+
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+# Terms added plainly before a compensated step: at worst 31 roundings, under 16 eps.
+BLOCK: Final = 32
+# A longer block is added as up to this many chains of this many terms, which rounds no more often.
+CHAIN: Final = 16
+
+# A longer kmin list sorts its newcomers in, rather than inserting them.
+LONGEST_QUEUED_LIST: Final = 128
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    """A CPU core."""
+
+    vector_bytes: int
+
+
+@dataclass(frozen=True)
+class Multiprocessors:
+    """A GPU."""
+
+    count: int
+
+
+Machine = VectorUnit | Multiprocessors
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """With the problem, all that the code depends on. It changes speed and the order of sums, and nothing else."""
+
+    lanes: int
+    rows_per_lane: int
+    chunk: int  # columns evaluated together
+    tile: int  # columns staged in shared memory at once; 0 reads them where they are
+    longest_register_list: int  # a longer kmin list lives in memory
+    block: int = BLOCK  # columns between compensated steps; only plain sums may take more than `BLOCK`
+    branch_free: bool = False  # the inner loop, which then gains more from registers than from resident threads
+    prescaled: bool = False  # with a second loop, for rows near the origin
+    split: bool = False  # tasks leave partial results, which a second kernel merges
+    batch_rank: int = 1
+    index_dtype: str = "int32"
+
+    @property
+    def rows_per_task(self) -> int:
+        return self.lanes * self.rows_per_lane
+
+
+class Plan(NamedTuple):
+    """A task is one batch, one block of rows and one split of `span` columns."""
+
+    schedule: Schedule
+    batches: int
+    row_blocks: int
+    splits: int
+    span: int
+    task_cost: int  # instructions, roughly
+
+    @property
+    def tasks(self) -> int:
+        return self.batches * self.row_blocks * self.splits
