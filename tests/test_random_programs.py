@@ -122,10 +122,10 @@ def check(program, mode, device):
             torch.testing.assert_close(got[key][~truth.isfinite()], truth[~truth.isfinite()], equal_nan=True)
         errors[key] = torch.where(is_known, (got[key] - truth).abs().nan_to_num(torch.inf), 0)
         size = torch.where(is_known, truth.abs(), 0)
-        if program.is_half and key[0] != "value" and size.numel():
-            # An array that is used twice adds up rounded gradients.
-            size = size + size.max()
         allowed[key] = stored.eps * (size + stored.tiny) + working.tiny * 2**20
+        if key[0] != "value" and size.numel():
+            # Our rules may cancel where torch's do not, and an array that is used twice adds up rounded gradients.
+            allowed[key] += stored.eps * size.max() + 2 * working.eps
 
     for trial in range(TRIALS):
         if all((errors[key] <= allowed[key]).all() for key in want):

@@ -36,6 +36,30 @@ def _logsumexp(x, axis, keepdims=False, weights=1):
     return result if keepdims else result.squeeze(axis)
 
 
+class _Digamma(torch.autograd.Function):
+    """torch's own derivative of it has only 10 digits."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.digamma()
+
+    @staticmethod
+    def backward(ctx, rate):
+        return rate * torch.special.zeta(2, *ctx.saved_tensors)
+
+
+class _Lgamma(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.lgamma()
+
+    @staticmethod
+    def backward(ctx, rate):
+        return rate * _Digamma.apply(*ctx.saved_tensors)
+
+
 def _matern(d2, nu):
     r = (2 * nu * d2).sqrt()
     return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r * r / 3}[nu] * (-r).exp()
@@ -65,6 +89,7 @@ DENSE = {
         trace=lambda x: x.diagonal(0, -2, -1).sum(-1),
         one_hot=torch.nn.functional.one_hot,
         matern=_matern,
+        lgamma=_Lgamma.apply,
     ),
     "transposed": lambda x, rank: x.swapaxes(-rank - 1, -rank - 2),
     "pair_diagonal": lambda x, rank: x.diagonal(0, -rank - 2, -rank - 1),

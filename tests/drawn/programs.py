@@ -39,7 +39,7 @@ ANALYTIC = """
 """
 SMOOTH = """
     torch.atan2(a, b * b + 0.5) | torch.hypot(a, b * b + 0.5) | torch.logaddexp(a, 2 * b) | torch.xlogy(a, b * b + 0.5)
-    torch.erf(a) | torch.erfc(a) | torch.lgamma(a * a + 0.5) | torch.lgamma(torch.sin(a) / 3 - 1.5) | torch.sinc(a + 8)
+    torch.erf(a) | torch.erfc(a) | kf.lgamma(a * a + 0.5) | kf.lgamma(torch.sin(a) / 3 - 1.5) | torch.sinc(a + 8)
     torch.nn.functional.softplus(a) | torch.tanh(3 * a) | torch.atan(5 * a) | torch.asinh(5 * a) | torch.sin(40 * a) / 9
     kf.matern(a * a + 0.1, 0.5) | kf.matern(a * a + 0.1, 1.5) | kf.matern((a - b) ** 2 + 0.1, 2.5)
 """
@@ -239,8 +239,8 @@ class Program:
     def _trailing(self, a):
         rng, rank, shape, size = self.rng, a.rank, a.shape, math.prod(a.shape)
         if not rank or (rank < 3 and rng.random() < 0.1):
-            b = self._partner(a)
-            return self._write(rng.choice([f"torch.stack([{a}, {a} * {b}, -{a}], -1)", f"{a}[..., None]"]), rank + 1)
+            b = self._write(f"{a} * {self._partner(a)}", rank)
+            return self._write(rng.choice([f"torch.stack([{b}, {b} * {a}, -{b}], -1)", f"{a}[..., None]"]), rank + 1)
         require(size)
         axis, keep = -rng.randint(1, rank), rng.random() < 0.6
         after, length, reduced = ", :" * (-axis - 1), shape[axis], rank - (not keep)

@@ -22,6 +22,10 @@ def _magnitude(value):
     )
 
 
+def _bits(array):
+    return np.ascontiguousarray(array).view(np.uint64)
+
+
 class Noise(TorchDispatchMode):
     """Moves each result by up to `size` times its magnitude, in backward passes too.
 
@@ -51,12 +55,12 @@ class Noise(TorchDispatchMode):
         if result.is_meta or result._is_zerotensor():
             return result
         scale = np.atleast_1d(scale.detach().abs().double().numpy())
-        bits = np.ascontiguousarray(scale).view(np.uint64)
-        scale = np.where((bits << np.uint64(28) != 0) & np.isfinite(scale), scale, 0)
+        scale = np.where((_bits(scale) << np.uint64(28) != 0) & np.isfinite(scale), scale, 0)
+        bits = _bits((result.real + result.imag if result.is_complex() else result).detach().numpy())
         noise = self._hashed(bits) + 1j * self._hashed(bits) if result.is_complex() else self._hashed(bits)
         return result.add_(torch.from_numpy(self._size * scale * noise).reshape(result.shape))
 
     def _hashed(self, bits):
         """Numbers from -1 to 1."""
         key = self._rng.integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
-        return (bits * key).view(np.int64) / 2.0**63
+        return ((bits ^ (bits >> np.uint64(32))) * key).view(np.int64) / 2.0**63
