@@ -10,6 +10,11 @@ from torch.autograd import forward_ad, functional
 
 import kernfold as kf
 
+
+def _weights(v):
+    return v[:, 0] - v[:, 0].detach() * (torch.arange(len(v), device=v.device) == 1)
+
+
 # Each takes scores and a value for each column. The second is for dense scores, where it differs.
 REDUCTIONS = {
     "product": (lambda s, v: s.exp() @ v, None),
@@ -19,6 +24,15 @@ REDUCTIONS = {
     "softmax in a formula": (lambda s, v: (s.softmax(0) * s).sum(1), None),
     "min": (lambda s, v: s.exp().min(1), lambda s, v: s.exp().amin(1)),
     "kmin": (lambda s, v: s.exp().kmin(2, 0)[0], lambda s, v: s.exp().topk(2, 0, largest=False)[0]),
+    "max": (lambda s, v: s.exp().max(0), lambda s, v: s.exp().amax(0)),
+    "kmax": (lambda s, v: s.exp().kmax(2, 1)[0], lambda s, v: s.exp().topk(2, 1)[0]),
+    "prod": (lambda s, v: (1 + s).prod(1), None),
+    "complex prod": (lambda s, v: torch.view_as_real((1 + s + 0.5j * s * s).prod(0)), None),
+    # The weight of the second column is 0, but not its derivative.
+    "weighted logsumexp": (
+        lambda s, v: s.logsumexp(1, weights=_weights(v)),
+        lambda s, v: (s.exp() @ _weights(v)).log(),
+    ),
     "dense": (lambda s, v: s.exp().dense(), lambda s, v: s.exp()),
 }
 JACOBIANS = {"f": func.jacfwd, "r": func.jacrev}
