@@ -85,7 +85,8 @@ class _TorchPlace(Place):
         return torch.view_as_complex(array)
 
     def from_parts(self, real: Any, imag: Any) -> Any:
-        return torch.complex(real, imag)
+        # Not torch.complex, whose second derivative vmap cannot map.
+        return torch.view_as_complex(torch.stack((real, imag), -1))
 
     def permuted(self, array: Any, order: Axes) -> Any:
         return array.permute(order)
