@@ -85,6 +85,15 @@ def test_a_large_singular_determinant_has_no_wrong_gradient(device):
     assert_close(torch.where(got.isnan().cpu(), want, exact(got)), want)
 
 
+def test_a_large_determinant_has_no_wrong_second_derivative(device):
+    """The last matrix is singular but for rounding."""
+    shifts = torch.tensor([1, 1e-5, 0], dtype=torch.float64)[:, None, None] * torch.eye(4)
+    for a in (random(4, 3) @ random(3, 4, seed=1) + shifts).to(device).split(1):
+        got, want = func.hessian(lambda a: _each("det", a))(a), func.hessian(_polynomial_det)(exact(a))
+        assert got.isnan().all() == (torch.linalg.matrix_rank(exact(a)).item() == 3)
+        assert_close(torch.where(got.isnan().cpu(), want, exact(got)), want, 1e-9)
+
+
 def test_logdet_of_any_sign_and_scale(device):
     a = _scrambled(8, 3, device=device, dtype=torch.float32)
     a = torch.cat([a, a * 1e30, a * 1e-30, _singular(3, device).float()[1:], a[:1] * NAN])

@@ -13,7 +13,7 @@ from kernfold.formula import node as graph
 from kernfold.formula import tensors
 from kernfold.formula.node import Node, apply
 
-MATRIX_OPS: Final = frozenset({"inv", "det", "logdet", "cholesky", "solve"})
+MATRIX_OPS: Final = frozenset({"inv", "det", "logdet", "cholesky", "solve", "cofactors"})
 # The attribute of an `inv` of a lower triangular matrix, and that of a `solve` with the transpose of its matrix.
 LOWER: Final = "lower"
 TRANSPOSED: Final = "transposed"
@@ -166,8 +166,10 @@ def _written_out(node: Node, args: Sequence[Node], factorised: dict[Node, _Pivot
     lu = factorised[matrix]
     if node.op in ("det", "logdet"):
         return graph.reshape(lu.det() if node.op == "det" else lu.logdet(), node.shape)
-    b = _identity(matrix.shape[-1], matrix.dtype) if node.op == "inv" else _rows(args[1])
-    return tensors.concat(lu.solve_transposed(b) if node.attr == TRANSPOSED else lu.solve(b), -2)
+    b = _rows(args[1]) if node.op == "solve" else _identity(matrix.shape[-1], matrix.dtype)
+    solved = tensors.concat(lu.solve_transposed(b) if node.attr == TRANSPOSED else lu.solve(b), -2)
+    # The cofactors of a singular matrix are 0 * inf wherever they are not right.
+    return lu.det() * tensors.matrix_transpose(solved) if node.op == "cofactors" else solved
 
 
 def expanded(roots: Sequence[Node]) -> list[Node]:

@@ -3,6 +3,7 @@
 `formula.factorise` writes them out as elementwise operations, once all derivatives have been taken.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from kernfold.formula import node as graph
 from kernfold.formula import tensors
-from kernfold.formula.dtypes import FLOATS
+from kernfold.formula.dtypes import FLOATS, MANTISSA_BITS
 from kernfold.formula.factorise import LOWER, MATRIX_OPS, TRANSPOSED, entry, expanded, from_entries
 from kernfold.formula.node import Node, apply
 from kernfold.formula.tensors import matmul, matrix_transpose
@@ -19,7 +20,9 @@ from kernfold.formula.tensors import matmul, matrix_transpose
 __all__ = ["LARGEST_MATRIX", "MATRIX_OPS", "cholesky", "det", "differentials", "expanded", "inv", "logdet", "solve"]
 
 LARGEST_MATRIX: Final = 8
+# Up to here, derivatives of a determinant are polynomials. Longer ones would lose more digits than elimination does.
 _LARGEST_BY_COFACTORS: Final = 3
+_FEWEST_BITS: Final = 8
 
 
 def _order(a: Node, op: str) -> int:
@@ -104,12 +107,10 @@ def _lower_half(d: Node) -> Node:
     return apply("where", apply("lt", column, row), d, apply("where", apply("eq", column, row), d * 0.5, 0))
 
 
-def _cofactors(determinant: Node) -> Node:
-    (a,) = determinant.args
+def _cofactors(a: Node) -> Node:
     n = a.shape[-1]
     if n > _LARGEST_BY_COFACTORS:
-        # For a singular matrix this is 0 * inf wherever it is not right.
-        return _as_matrix(determinant) * matrix_transpose(inv(a))
+        return graph.make("cofactors", (a,), None, a.shape, a.dtype)
 
     def cofactor(row: int, column: int) -> Node:
         def after(down: int, across: int) -> Node:
@@ -124,13 +125,30 @@ def _cofactors(determinant: Node) -> Node:
     return from_entries([[cofactor(row, column) for column in range(n)] for row in range(n)])
 
 
+def _curvature_of_det(cofactors: Node) -> Linear:
+    """Its two terms cancel by the condition number of the determinant. It is NaN where that leaves too few digits."""
+    (a,) = cofactors.args
+    rank, inverse = len(a.shape), matrix_transpose(inv(a))
+    condition = graph.total(apply("abs", a * inverse), (rank - 2, rank - 1))
+    has_digits = apply("lt", condition, 2.0 ** (MANTISSA_BITS[a.dtype] - _FEWEST_BITS))
+    inverse *= apply("where", has_digits, graph.const(1, a.dtype), math.nan)
+    return _self_adjoint(
+        lambda d: (
+            cofactors * _as_matrix(_inner_product(inverse).forward(d))
+            - matmul(matmul(cofactors, matrix_transpose(d)), inverse)
+        )
+    )
+
+
 def differentials(node: Node) -> Sequence[Sequence[Linear]]:
     """For each argument of a matrix primitive, the maps that take its change to that of `node`, in order."""
     a, negated = node.args[0], _self_adjoint(Node.__neg__)
     if node.op == "inv":
         return [[_left(node), _right(node), negated]]
     if node.op == "det":
-        return [[_inner_product(_cofactors(node))]]
+        return [[_inner_product(_cofactors(a))]]
+    if node.op == "cofactors":
+        return [[_curvature_of_det(node)]]
     if node.op == "logdet":
         return [[_inner_product(matrix_transpose(inv(a)))]]
     if node.op == "cholesky":
