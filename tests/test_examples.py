@@ -19,7 +19,9 @@ def test_the_demo_checks_itself_and_saves_a_picture(stride, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/values.md", "docs/types.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/interface.md", "docs/values.md", "docs/types.md", "docs/derivatives.md"]
+)
 def test_the_code_in_the_manual_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -156,6 +156,12 @@ def test_ways_to_ask(use, device):
     assert_close(USES[use](lazy, random(11, device=device)), USES[use](dense, random(11)), 1e-10)
 
 
+def test_a_trace_that_would_leave_out_the_kernel_is_refused():
+    x, y = clouds(5, 6)
+    with pytest.raises(NotImplementedError, match="linearize"):
+        func.linearize(lambda x: lazy_gauss(x, y).sum(1), x)
+
+
 def test_vmap_is_one_launch_with_a_batch_axis(device, launches):
     x, y, b = (random(*shape, device=device) for shape in [(2, 5, 4, 3), (3, 2, 6, 3), (6, 1)])
 

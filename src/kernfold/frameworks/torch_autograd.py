@@ -170,6 +170,9 @@ def is_tracked(tensor: torch.Tensor) -> bool:
 
 
 def fold(place: Place, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
+    if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        # The trace would hold the allocation of each result, but not the kernel that fills it.
+        raise NotImplementedError("torch.func.linearize and make_fx cannot trace a lazy reduction. Use torch.func.jvp.")
     arrays = [operands[slot] for slot in problem.array_slots]
     if any(map(_is_batched_the_old_way, arrays)):
         return _fold_old_batch(Call(place, problem, extent, gpu), operands)
