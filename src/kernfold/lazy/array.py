@@ -10,7 +10,8 @@ import numpy as np
 from kernfold.formula.node import COL, Shape
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import indexing, matrices, products, reduce, shapes, terms
-from kernfold.lazy.operators import Elementwise, unwrap
+from kernfold.lazy.methods import OVERRIDES, DenseMethods, override
+from kernfold.lazy.operators import unwrap
 from kernfold.lazy.reduce import Options
 from kernfold.lazy.terms import Term
 from kernfold.lazy.values import delivered, dense
@@ -18,10 +19,6 @@ from kernfold.lazy.values import delivered, dense
 # A NumPy array or a torch tensor: the kind that went in.
 Array = Any
 Axis = int | Sequence[int] | None
-
-# The functions that NumPy's and torch's own dispatch to, by name. The modules that define them fill it.
-# Those of `np.linalg` go under torch's names for them, such as "linalg_inv".
-OVERRIDES: dict[str, Callable[..., Any]] = {}
 
 
 def either_axis(axis: Axis, dim: Axis) -> Axis:
@@ -42,12 +39,20 @@ def _reduction(name: str, doc: str) -> Callable[..., Any]:
     def method(
         self: LazyArray,
         axis: Axis = None,
-        *,
+        *more: Any,
         keepdims: bool = False,
         dim: Axis = None,
         keepdim: bool = False,
         **options: Any,
     ) -> Any:
+        if more:
+            if len(more) > 1:
+                raise TypeError(f"{name} of a lazy array takes its options by name, as in keepdims=True.")
+            # After the axis, torch takes keepdim and NumPy a dtype.
+            if isinstance(more[0], bool):
+                keepdim = more[0]
+            else:
+                options["dtype"] = more[0]
         chosen = _options(name, options) if options else None
         return wrap(reduce.reduce(self._term, name, either_axis(axis, dim), keepdims or keepdim, chosen))
 
@@ -69,7 +74,7 @@ def _matrix_function(name: str, doc: str) -> Callable[[LazyArray], LazyArray]:
     return method
 
 
-class LazyArray(Elementwise):
+class LazyArray(DenseMethods):
     """A formula over all pairs of two point sets, of shape (batch axes, M, N, trailing axes).
 
     It behaves as the dense array would, but nothing is computed until a pair axis is reduced. Start one with
@@ -98,8 +103,8 @@ class LazyArray(Elementwise):
     def __repr__(self) -> str:
         return f"LazyArray(shape={self.shape}, dtype={self._term.dtype}, {self._term.place or NUMPY})"
 
-    def astype(self, dtype: Any) -> LazyArray:
-        """The values converted to a NumPy or torch dtype, or to one named by a string."""
+    def astype(self, dtype: Any, *, copy: bool = True) -> LazyArray:
+        """The values converted to a NumPy or torch dtype, or to one named by a string. Nothing is ever copied."""
         return LazyArray(terms.astype(self._term, dtype))
 
     @property
@@ -164,6 +169,8 @@ class LazyArray(Elementwise):
         """Takes the whole new shape, in which the pair axes must stay as they are."""
         return LazyArray(shapes.reshape(self._term, shapes.whole_numbers(shape, "A length")))
 
+    view = reshape
+
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> LazyArray:
         """Merges some trailing axes, or some batch axes."""
         return LazyArray(shapes.flatten(self._term, start_dim, end_dim))
@@ -185,9 +192,17 @@ class LazyArray(Elementwise):
         return LazyArray(shapes.broadcast_to(self._term, shapes.whole_numbers(shape, "A length")))
 
     def diagonal(
-        self, offset: int = 0, axis1: int | None = None, axis2: int | None = None, *, device: object = None
+        self,
+        offset: int = 0,
+        axis1: Axis = None,
+        axis2: Axis = None,
+        *,
+        dim1: Axis = None,
+        dim2: Axis = None,
+        device: object = None,
     ) -> Any:
         """The pairs (i, i + offset), in linear time, along the last axis. For two trailing axes, it stays lazy."""
+        axis1, axis2 = either_axis(axis1, dim1), either_axis(axis2, dim2)
         axes = None if axis1 is None and axis2 is None else (axis1, axis2)
         return wrap(indexing.diagonal(self._term, offset, axes, device))
 
@@ -258,9 +273,10 @@ class LazyArray(Elementwise):
         order = p if ord is None else ord
         return wrap(matrices.norm(self._term, order, either_axis(axis, dim), keepdims or keepdim, device))
 
-    def softmax(self, axis: Axis = None, *, dim: Axis = None) -> LazyArray:
+    def softmax(self, axis: Axis = None, dtype: Any = None, *, dim: Axis = None) -> LazyArray:
         """Along trailing axes, or one pair axis. There `softmax(-1) @ v` takes one pass, and any other use two."""
-        return LazyArray(reduce.softmax(self._term, either_axis(axis, dim)))
+        term = self._term if dtype is None else terms.astype(self._term, dtype)
+        return LazyArray(reduce.softmax(term, either_axis(axis, dim)))
 
     inv = inverse = _matrix_function("inv", "The inverse of the matrix in the last two trailing axes.")
     det = _matrix_function("det", "The determinant of the matrix in the last two trailing axes.")
@@ -308,13 +324,13 @@ class LazyArray(Elementwise):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         # Not under NumPy's name, because torch's `equal` compares whole tensors.
-        return _override("eq" if name == "equal" else name, args, kwargs)
+        return override("eq" if name == "equal" else name, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = function.__name__
         if function.__module__ == "numpy.linalg":
             name = f"linalg_{name}"
-        return _override(f"numpy_{name}" if f"numpy_{name}" in OVERRIDES else name, args, kwargs)
+        return override(f"numpy_{name}" if f"numpy_{name}" in OVERRIDES else name, args, kwargs)
 
     @classmethod
     def __torch_function__(
@@ -324,12 +340,4 @@ class LazyArray(Elementwise):
         if name == "where" and hasattr(function, "__objclass__"):
             # The method takes the condition second.
             args = (*args[1::-1], *args[2:])
-        return _override(name, args, {key: value for key, value in (kwargs or {}).items() if key != "_stacklevel"})
-
-
-def _override(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if name not in OVERRIDES or kwargs.get("out") is not None:
-        what = f"`{name}` in place" if name in OVERRIDES else f"`{name.replace('linalg_', 'linalg.')}`"
-        raise TypeError(f"Lazy arrays do not support {what}. Write it with other operations, or call .dense() first.")
-    # A None is a default that the framework filled in.
-    return OVERRIDES[name](*args, **{key: value for key, value in kwargs.items() if value is not None})
+        return override(name, args, {key: value for key, value in (kwargs or {}).items() if key != "_stacklevel"})

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from kernfold.lazy import terms
-from kernfold.lazy.array import OVERRIDES, LazyArray
+from kernfold.lazy.array import LazyArray
 from kernfold.lazy.catalogue import FUNCTIONS
 from kernfold.lazy.foreign import foreign_functions
+from kernfold.lazy.methods import OVERRIDES
 from kernfold.lazy.operators import unwrap
 
 __all__ = [

@@ -37,11 +37,16 @@ def of_matrix(name: str, term: Term) -> Term:
     return terms.derived(terms.floating(term), name, None, value[:-2] if name.endswith("det") else value)
 
 
+def _holds_vectors(plain: Any, a: Term) -> bool:
+    place, shape, _ = terms.as_array(plain)[1]
+    return len(shape) == 1 or (place.framework == "torch" and shape == a.layout.shape[:-1])
+
+
 def solve(a: Any, b: Any) -> Term:
-    """`b` is a vector if it is lazy with one trailing axis fewer than `a`, or plain with one axis."""
+    """`b` is a vector if it is lazy with one trailing axis fewer than `a`, or plain and a vector in dense code."""
     if isinstance(a, Term):
         rank = len(a.layout.value)
-        is_vector = len(b.layout.value) == rank - 1 if isinstance(b, Term) else len(terms.plain_shape(b)) == 1
+        is_vector = len(b.layout.value) == rank - 1 if isinstance(b, Term) else _holds_vectors(b, a)
     else:
         is_vector, rank = len(b.layout.value) == 1, max(len(b.layout.value), 2)
     (a, b), pairs, place = terms.together([a, b], [rank, rank - is_vector], "solve with")

@@ -4,24 +4,26 @@ A name that starts with "numpy_" is for NumPy alone, where torch has another fun
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NoReturn
+from typing import Any, Final, NamedTuple, NoReturn
 
 from kernfold import frameworks
+from kernfold.lazy import composed, matrices
 from kernfold.lazy import functions as kf
-from kernfold.lazy import matrices
-from kernfold.lazy.array import OVERRIDES, Axis, LazyArray, either_axis, wrap
+from kernfold.lazy.array import Axis, LazyArray, either_axis, wrap
+from kernfold.lazy.methods import OVERRIDES
 from kernfold.lazy.operators import unwrap
+
+
+class TopK(NamedTuple):
+    values: Any
+    indices: Any
 
 
 def _reduction(name: str) -> Callable[..., Any]:
     def function(x: LazyArray, axis: Any = None, *more: Any, **options: Any) -> Any:
         if name in ("min", "max") and (isinstance(axis, LazyArray) or frameworks.inspect(axis)):
             return OVERRIDES[f"{name}imum"](x, axis)
-        if len(more) > 1:
-            raise TypeError(f"{name} of a lazy array takes its options by name, as in keepdims=True.")
-        # After the axis, torch takes keepdim and NumPy a dtype.
-        options |= {"keepdims" if isinstance(value, bool) else "dtype": value for value in more}
-        return getattr(x, name)(axis, **options)
+        return getattr(x, name)(axis, *more, **options)
 
     return function
 
@@ -43,8 +45,15 @@ def _linalg_norm(
     return wrap(matrices.linalg_norm(unwrap(x), ord, either_axis(axis, dim), keepdims or keepdim))
 
 
-def _matrix_norm(x: LazyArray, ord: Any = "fro", dim: Axis = (-2, -1), keepdim: bool = False, **options: Any) -> Any:  # noqa: A002
-    return _linalg_norm(x, ord, dim, keepdim, **options)
+def _matrix_norm(
+    x: LazyArray,
+    ord: Any = "fro",  # noqa: A002
+    dim: Axis = (-2, -1),
+    keepdim: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Any:
+    return _linalg_norm(x, ord, dim, keepdim or keepdims)
 
 
 def _vecdot(left: Any, right: Any, *, axis: int | None = None, dim: int | None = None) -> Any:
@@ -70,12 +79,19 @@ def _numpy_transpose(x: LazyArray, axes: Sequence[int] | None = None) -> LazyArr
     return x.transpose() if axes is None else x.permute(axes)
 
 
-def _topk(x: LazyArray, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Any, Any]:  # noqa: A002
-    return x.kmax(k, dim) if largest else x.kmin(k, dim)
+def _topk(x: LazyArray, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> TopK:  # noqa: A002
+    return TopK(*(x.kmax(k, dim) if largest else x.kmin(k, dim)))
 
 
 def _one_hot(labels: LazyArray, num_classes: int = -1) -> LazyArray:
     return kf.one_hot(labels, num_classes)
+
+
+def _embedding(labels: LazyArray, weight: Any, **options: Any) -> Any:
+    for option in ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse"):
+        if options.get(option, False) is not False:
+            raise TypeError(f"Lazy arrays do not support `embedding` with `{option}=`. Embed the points first.")
+    return kf.take(weight, labels, 0)
 
 
 def _look_up(table: Any, key: Any) -> NoReturn:
@@ -107,6 +123,7 @@ _FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
     "stack": kf.stack,
     "one_hot": _one_hot,
     "take": kf.take,
+    "embedding": _embedding,
     "getitem": _look_up,
     "index_select": lambda x, dim, index: kf.take(x, index, dim),
     "take_along_axis": kf.take_along_axis,
@@ -132,8 +149,8 @@ _FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
     "det linalg_det": kf.det,
     "logdet": kf.logdet,
     "cholesky linalg_cholesky": _cholesky,
-    "linalg_solve": kf.solve,
     **{name: _reduction(name) for name in ("sum", "mean", "prod", "any", "all", "argmin", "argmax")},
+    **composed.FUNCTIONS,
 }
 
 OVERRIDES.update({name: function for names, function in _FUNCTIONS.items() for name in names.split()})

@@ -105,12 +105,13 @@ def derived(term: Term, name: str, attr: Any = None, value: Shape | None = None,
     return Term((name, dtype, attr), (term,), layout, dtype, term.place)
 
 
-def walk(root: Term) -> list[Term]:
-    """Every term under `root` once, arguments before their users."""
+def walk(root: Term, stop_at: str = "") -> list[Term]:
+    """Every term under `root` once, arguments before their users. It does not enter steps named `stop_at`."""
     done: dict[Term, None] = {}
     pending = [root]
     while pending:
-        if pending[-1] not in done and (missing := [arg for arg in pending[-1].args if arg not in done]):
+        top = pending[-1]
+        if top not in done and top.step[0] != stop_at and (missing := [arg for arg in top.args if arg not in done]):
             pending += missing
         else:
             done[pending.pop()] = None
@@ -122,7 +123,7 @@ def is_tracked(term: Term) -> bool:
     place = term.place
     if place is None or place is NUMPY:
         return False
-    return any(place.is_tracked(each.held) for each in walk(term) if each.step[0] == "array")
+    return any(place.is_tracked(each.held) for each in walk(term, "detach") if each.step[0] == "array")
 
 
 def as_array(value: Any, place: Place | None = None, float_dtype: str = FLOAT64) -> tuple[Any, ArrayInfo]:

@@ -1,0 +1,154 @@
+"""The methods that NumPy arrays and tensors have for what a lazy array already does under another name."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final, Self
+
+from kernfold import frameworks
+from kernfold.lazy import terms
+from kernfold.lazy.operators import Elementwise
+
+# The functions that NumPy's and torch's own dispatch to, by name. The modules that define them fill it.
+# Those of `np.linalg` go under torch's names for them, such as "linalg_inv".
+OVERRIDES: dict[str, Callable[..., Any]] = {}
+
+# The names under which the first and the second operand may be passed.
+_OPERAND_NAMES: Final = (
+    ("input", "a", "x", "A", "tensors", "arrays", "condition"),
+    ("other", "exponent", "b", "B", "mat2", "vec"),
+)
+
+
+def override(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if name not in OVERRIDES or kwargs.get("out") is not None:
+        what = f"`{name}` in place" if name in OVERRIDES else f"`{name.replace('linalg_', 'linalg.')}`"
+        raise TypeError(f"Lazy arrays do not support {what}. Write it with other operations, or call .dense() first.")
+    # A None is a default that the framework filled in.
+    options = {key: value for key, value in kwargs.items() if value is not None}
+    for at, names in enumerate(_OPERAND_NAMES if options else ()):
+        if len(args) == at:
+            args = (*args, *[options.pop(key) for key in names if key in options][:1])
+    return OVERRIDES[name](*args, **options)
+
+
+def _function(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return override(name, (self, *args), kwargs)
+
+    method.__name__, method.__doc__ = name, f"As the `{name}` of a dense array."
+    return method
+
+
+def _conversion(dtype: str) -> Callable[..., Any]:
+    def method(self: DenseMethods) -> Any:
+        return type(self)(terms.astype(self._term, dtype))
+
+    method.__doc__ = f"The values as {dtype}."
+    return method
+
+
+class DenseMethods(Elementwise):
+    """Listed one by one, because a `__getattr__` would slow every other attribute down."""
+
+    __slots__ = ()
+
+    @property
+    def size(self) -> Any:
+        """The number of values. For a formula of tensors, it is torch's method."""
+        shape, place = self._term.layout.shape, self._term.place
+        if place and place.framework == "torch":
+            return lambda dim=None: shape if dim is None else shape[dim]
+        return self.numel()
+
+    @property
+    def device(self) -> Any:
+        """The device of the inputs, as their framework names it."""
+        return "cpu" if self._term.place is None else self._term.place.empty((0,), "bool").device
+
+    @property
+    def requires_grad(self) -> builtins.bool:
+        """Whether some input is a tensor that may be asked for a derivative."""
+        return terms.is_tracked(self._term)
+
+    def to(self, dtype: Any) -> Self:
+        """The values in a dtype, or in that of another array. A lazy array cannot change its device."""
+        term = self._term
+        if isinstance(dtype, Elementwise):
+            place, dtype = dtype._term.place, dtype._term.dtype
+        elif info := frameworks.inspect(dtype):
+            place, _, dtype = info
+        elif str(dtype).startswith(("cpu", "cuda")):
+            if str(dtype) != str(self.device):
+                raise ValueError(
+                    f"Cannot move a lazy array from {self.device} to {dtype}. "
+                    "Move its inputs, or pass device= to the reduction."
+                )
+            return self
+        else:
+            place = None
+        terms.shared_place(term.place, place, term.layout.shape, ())
+        return type(self)(terms.astype(term, dtype))
+
+    type_as = to
+
+    def where(self, condition: Any, other: Any) -> Any:
+        """These values where `condition` holds, else `other`."""
+        return OVERRIDES["where"](condition, self, other)
+
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+        return self // other, self % other
+
+    add = _function("add")
+    adjoint = _function("adjoint")
+    chunk = _function("chunk")
+    clamp_max = _function("clamp_max")
+    clamp_min = _function("clamp_min")
+    clone = contiguous = copy = _function("copy")
+    cross = _function("cross")
+    cumsum = _function("cumsum")
+    detach = _function("detach")
+    diag_embed = _function("diag_embed")
+    dim = _function("ndim")
+    div = _function("div")
+    dot = _function("dot")
+    eq = _function("eq")
+    expand = _function("expand")
+    expand_as = _function("expand_as")
+    gather = _function("gather")
+    ge = _function("ge")
+    gt = _function("gt")
+    is_complex = _function("is_complex")
+    le = _function("le")
+    log_softmax = _function("log_softmax")
+    lt = _function("lt")
+    masked_fill = _function("masked_fill")
+    mm = mv = bmm = _function("matmul")
+    movedim = _function("movedim")
+    mul = _function("mul")
+    nan_to_num = _function("nan_to_num")
+    ne = _function("ne")
+    neg = _function("neg")
+    numel = _function("numel")
+    roll = _function("roll")
+    slogdet = _function("slogdet")
+    split = _function("split")
+    std = _function("std")
+    sub = _function("sub")
+    t = _function("t")
+    take = _function("take")
+    topk = _function("topk")
+    tril = _function("tril")
+    triu = _function("triu")
+    unbind = _function("unbind")
+    unflatten = _function("unflatten")
+    var = _function("var")
+
+    bfloat16 = _conversion("bfloat16")
+    bool = _conversion("bool")
+    double = _conversion("float64")
+    float = _conversion("float32")
+    half = _conversion("float16")
+    int = _conversion("int32")
+    long = _conversion("int64")
