@@ -33,6 +33,7 @@ def special(v):
 
 
 TORCH = [
+    lambda v: (v.K.gather(1, torch.topk(v.K, 2).indices), torch.take_along_dim(v.K, v.K.argmin(0, True), 0)),
     lambda v: ((v.K > 0.5).double() * v.K, (v.K * 9).long(), (v.K * 9).int(), v.K.bool(), v.labels.to(v.W)),
     lambda v: (v.labels.float(), v.labels.half(), v.labels.to(torch.int8), v.labels.type_as(v.K), v.K.to("cpu")),
     lambda v: (v.K * v.K.detach(), v.Z * v.Z.detach(), v.labels.detach(), v.K.clone().contiguous().t()),
@@ -70,6 +71,9 @@ TORCH = [
     lambda v: (functional.cosine_similarity(v.w, v.d[..., :1], dim=-1), functional.embedding(v.labels, v.W)),
 ]
 NUMPY = [
+    lambda v: (np.add.reduce(v.d), np.logaddexp.reduce(v.K, axis=None), np.maximum.reduce(v.d, -1, keepdims=True)),
+    lambda v: (np.take_along_axis(v.K, v.K.argmin(1, keepdims=True), 1), v.K.sum(axis=0, out=None)),
+    lambda v: np.linalg.slogdet((v.A > 0) + np.eye(3, dtype=np.uint8)[::-1] * 9),
     lambda v: (v.K.dot(v.w), np.dot(v.d, v.W), np.dot(v.K, 2), np.cross(v.w, v.d)),
     lambda v: (np.zeros_like(v.labels), np.full_like(v.labels, 2.5), v.K.copy().astype(np.float32, copy=False)),
     lambda v: (np.var(v.K, axis=1), v.d.std(-1, ddof=1), v.K.std(), v.labels.var(0), v.K.sum(1, np.float32)),
@@ -116,12 +120,15 @@ def test_properties_follow_the_framework():
     assert (array.d.size, np.size(array.d, 0), array.d.device) == (M * N * 3, M, "cpu")
     assert tensor.d.device == torch.device("cpu")
     assert tensor.d.requires_grad and not tensor.labels.requires_grad and not tensor.d.detach().requires_grad
+    assert tensor.Z.sum(1).requires_grad and not tensor.Z.detach().sum(1).requires_grad
     assert tensor.Z.is_complex() and np.iscomplexobj(array.Z) and np.isrealobj(array.K)
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        (lambda v: torch.vmap(lambda at: v.K[:, at].sum(1))(torch.eye(2, dtype=int)), "Index the points"),
+        (lambda v: v.K.gather(1, torch.zeros(2, 2, dtype=int)), "4 entries"),
         (lambda v: v.K.to("cuda"), "Move its inputs"),
         (lambda v: v.K.log_softmax(1), "K - K.logsumexp"),
         (lambda v: v.K.cumsum(1), "not a trailing axis"),

@@ -126,7 +126,7 @@ REFUSALS = [
     (lambda: K.mean(1, dtype=int), TypeError, "mean in int64"),
     (lambda: kf.explain(VECTORS, -1), ValueError, "runs nothing"),
     # Types
-    (lambda: WAVE < 1, TypeError, "`lt` does not take complex"),
+    (lambda: WAVE < 1, TypeError, "`<` or `>` does not take complex"),
     (WAVE.erf, TypeError, "`erf` does not take complex"),
     (lambda: WAVE.argmin(1), TypeError, "`argmin` does not take complex"),
     (lambda: WAVE.logsumexp(1), TypeError, "`logsumexp` does not take complex"),

@@ -103,7 +103,14 @@ class _TorchPlace(Place):
     def to_host(self, array: Any) -> np.ndarray:
         # Within torch.func, `.numpy()` refuses even a tensor that is not being transformed.
         if torch._C._are_functorch_transforms_active():
-            return np.array(array.tolist(), _NAMES[array.dtype]).reshape(array.shape)
+            try:
+                entries = array.tolist()
+            except RuntimeError as error:
+                raise ValueError(
+                    "An index into a lazy array is read on the host, so vmap cannot map over it. "
+                    "Index the points before kf.rows or kf.cols."
+                ) from error
+            return np.array(entries, _NAMES[array.dtype]).reshape(array.shape)
         return np.asarray(array.numpy(force=True))
 
     def from_list(self, values: Sequence[Any], float_dtype: str) -> Any:

@@ -61,6 +61,7 @@ def _reduction(name: str, doc: str) -> Callable[..., Any]:
 
 
 def _options(name: str, given: Mapping[str, Any]) -> Options:
+    given = {option: value for option, value in given.items() if value is not None}
     if unknown := given.keys() - set(Options._fields):
         raise TypeError(f"{name} has no option `{min(unknown)}`. Leave it out; to mask values, use kf.where.")
     return Options(**{option: unwrap(value) for option, value in given.items()})
@@ -323,6 +324,9 @@ class LazyArray(DenseMethods):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        if method == "reduce" and kwargs.get("axis", 0) is None:
+            # Here None is not the default.
+            kwargs["axis"] = tuple(range(self.ndim))
         # Not under NumPy's name, because torch's `equal` compares whole tensors.
         return override("eq" if name == "equal" else name, args, kwargs)
 

@@ -134,7 +134,7 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
     place = place or NUMPY
     gpu = place.gpu if device is None else _chosen_gpu(place, device)
     steps, order = _flatten(formulas, place, device)
-    problem, sources, picks = translate(steps, request)  # type: ignore[arg-type]
+    problem, sources, picks, detached = translate(steps, request)  # type: ignore[arg-type]
     leaves = [order[source] for source in sources]
     operands = [leaf.held for leaf in leaves]
     for slot in problem.array_slots:
@@ -145,6 +145,8 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
             operands[slot] = _diagonal_of(leaf, place)
         if leaf.dtype in COMPLEXES:
             operands[slot] = place.as_real(operands[slot])
+    for slot in detached:
+        operands[slot] = place.detached(operands[slot])
     rows, cols = (layout.rows, layout.cols) if request.pair_axis == COL else (layout.cols, layout.rows)
     extent = Extent(layout.batch, rows, cols, tuple([leaf.layout.batch for leaf in leaves]))
     return Call(place, problem, extent, operands, gpu, picks)

@@ -185,10 +185,10 @@ def take(source: Any, indices: Any, axis: int | None = None) -> Any:
     return wrap(indexing.take(source, indices, axis))
 
 
-def take_along_axis(source: Any, indices: Any, axis: int = -1) -> LazyArray:
-    """As in NumPy, along a trailing axis. An index out of range gives NaN, or 0 among integers."""
+def take_along_axis(source: Any, indices: Any, axis: int = -1) -> Any:
+    """As in NumPy. Along a trailing axis it is lazy, and an index out of range gives NaN, or 0 among integers."""
     source, indices = _unwrapped("take_along_axis", source, indices)
-    return LazyArray(indexing.take_along_axis(source, indices, axis))
+    return wrap(indexing.take_along_axis(source, indices, axis))
 
 
 def matmul(left: Any, right: Any, *, device: object = None, acc_dtype: Any = None) -> Any:

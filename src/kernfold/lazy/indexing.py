@@ -124,7 +124,20 @@ def take(source: Any, index: Any, axis: Any) -> Any:
     return take_lazily(table, index, 0)
 
 
-def take_along_axis(source: Any, index: Any, axis: Any) -> Term:
+def _taken_along_pairs(term: Term, index: Any, axis: Any) -> Any:
+    shape = term.layout.shape
+    at, own = axis_position(axis, shape), terms.plain_shape(index)
+    if len(own) != 2 or (own[1 - at] != shape[1 - at] and 1 not in (own[1 - at], shape[1 - at])):
+        reason = f"the indices, of shape {own}, need two axes, and {shape[1 - at]} entries along the other one."
+        raise ValueError(_refusal(term.layout, reason))
+    others = np.arange(shape[1 - at])
+    return getitem(term, (others[:, None], index) if at else (index, others))
+
+
+def take_along_axis(source: Any, index: Any, axis: Any) -> Any:
+    """A term, or an array of the pairs that plain indices list."""
+    if isinstance(source, Term) and len(source.layout.shape) == 2 and not isinstance(index, Term):
+        return _taken_along_pairs(source, index, axis)
     lazy = source if isinstance(source, Term) else index
     rank = len(lazy.layout.value)
     source, index = (

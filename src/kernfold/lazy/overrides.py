@@ -6,6 +6,8 @@ A name that starts with "numpy_" is for NumPy alone, where torch has another fun
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple, NoReturn
 
+import numpy as np
+
 from kernfold import frameworks
 from kernfold.lazy import composed, matrices
 from kernfold.lazy import functions as kf
@@ -101,6 +103,7 @@ def _look_up(table: Any, key: Any) -> NoReturn:
 _FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
+    "numpy_result_type": lambda *given: np.result_type(*(x.dtype if isinstance(x, LazyArray) else x for x in given)),
     "astype": kf.astype,
     "real": kf.real,
     "imag": kf.imag,

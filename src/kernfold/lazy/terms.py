@@ -38,6 +38,7 @@ Step = tuple[str, str, Any]
 # Larger exponents are passed at run time.
 LARGEST_FIXED_EXPONENT: Final = 64
 _VERBS: Final = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "where": "select between"}
+_SPELLINGS: Final = {"at_least": "clip", "at_most": "clip", "lt": "<` or `>", "le": "<=` or `>="}
 _NUMBER_DTYPES: Final = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
 _REAL_NUMBERS: Final = (int, float, np.integer, np.floating)
 _ANY_LAYOUT: Final = Layout((), 1, 1, ())
@@ -253,7 +254,7 @@ def product_dtype(term: Term, values: Term) -> str:
 def _computing_dtype(name: str, dtype: str, place: Place | None) -> str:
     takes = OPS[name].takes
     if dtype in COMPLEXES and name not in complex_numbers.FUNCTIONS:
-        raise no_complex_meaning(name, dtype)
+        raise no_complex_meaning(_SPELLINGS.get(name, name), dtype)
     if takes is Takes.BITS and dtype in INEXACT:
         raise TypeError(f"`{name}` takes booleans or integers, not {dtype}. Compare first, as in (K > 0) & (K < 1).")
     if takes is Takes.NUMBERS and dtype == BOOL:

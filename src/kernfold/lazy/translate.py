@@ -34,11 +34,15 @@ class Request(NamedTuple):
 
 
 class Translation(NamedTuple):
-    """`sources` gives the step that holds each operand, and `picks` the results asked for, unless those are all."""
+    """`sources` gives the step that holds each operand, and `picks` the results asked for, unless those are all.
+
+    `detached` lists the array operands that no derivative reaches.
+    """
 
     problem: Problem
     sources: tuple[int, ...]
     picks: tuple[int, ...] | None
+    detached: tuple[int, ...]
 
 
 def _turned(step: Step) -> Step:
@@ -102,4 +106,7 @@ def translate(steps: Steps, request: Request) -> Translation:
         reductions.append(kind(own, keep, k) if issubclass(kind, KMin) else kind(own, keep))
     reductions, picks = _shared(reductions)
     problem, slots = pose(reductions)
-    return Translation(problem, tuple(slot // 2 for slot in slots), None if picks == (*range(len(picks)),) else picks)
+    reached = {node.attr[0] for node in graph.walk(formulas, lambda node: node.op != "detach") if node.op == "array"}
+    detached = tuple(at for at in problem.array_slots if slots[at] not in reached)
+    sources = tuple(slot // 2 for slot in slots)
+    return Translation(problem, sources, None if picks == (*range(len(picks)),) else picks, detached)

@@ -68,6 +68,7 @@ def _cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any
 
 
 def _slogdet(x: LazyArray) -> SignAndLog:
+    x = LazyArray(terms.floating(x._term))
     log = x.logdet()
     if x._term.dtype in COMPLEXES:
         return SignAndLog(where(log.real == -math.inf, 0, (1j * log.imag).exp()), log.real)

@@ -56,7 +56,14 @@ def _log_softmax(x: LazyArray, dim: int, dtype: Any = None) -> LazyArray:
     return logs
 
 
+def _ufunc_reduction(name: str) -> Callable[..., Any]:
+    return lambda x, axis=0, **options: getattr(x, name)(axis, **options)
+
+
+_UFUNCS: Final = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max", "logaddexp": "logsumexp"}
+
 FUNCTIONS: Final[dict[str, Callable[..., Any]]] = {
+    **{f"{ufunc}.reduce": _ufunc_reduction(name) for ufunc, name in _UFUNCS.items()},
     "var": _spread("var"),
     "std": _spread("std"),
     "count_nonzero": lambda x, *args, **options: (x != 0).sum(*args, **options),
