@@ -25,7 +25,7 @@ from kernfold.problem.gradient import gradient_passes
 from kernfold.problem.tangent import tangent_pass
 
 # A result may be off by as much as noise of this many epsilons, on each step, moves it in one of so many trials.
-NOISE, TRIALS = 32, 12
+NOISE, TRIALS = 32, 48
 SHARDS = 16
 MODES = ("forward of forward", "forward of reverse", "reverse of forward", "reverse of reverse")
 
@@ -130,11 +130,14 @@ def check(program, mode, device):
     for trial in range(TRIALS):
         if all((errors[key] <= allowed[key]).all() for key in want):
             return
-        # A comparison that is nearly a tie goes the other way in about half the trials.
+        # Where several values nearly tie, it takes many trials for each to win once.
         with Noise(NOISE * working.eps, seed=trial):
             noisy, _ = _reference(program, mode)
         for key, moved in _flat(noisy).items():
             spread = (moved - want[key]).abs().nan_to_num(0)
+            if program.is_half and key[0] == mode:
+                # It comes from several passes, each of which torch rounds to half precision before it adds them.
+                spread *= stored.eps / (2 * NOISE * working.eps)
             # An entry that the noise happens to miss gets a share of what is typical.
             allowed[key] = allowed[key].maximum(spread + spread.median() / 4)
     for key, error in errors.items():

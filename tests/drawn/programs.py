@@ -53,7 +53,7 @@ PIECEWISE = """
 """
 COMPLEX = """
     a * b.conj() | a.real * b | a.imag + b | abs(a + 7) * b | torch.angle(a + 7) | (0.5 - 2j) * a
-    torch.exp(1j * a.real) | torch.where(a.real > 0.1, a, b * b) | a / (b + 5j)
+    torch.exp(1j * a.real) | torch.where(a.real > 0.1, a, a * b) | a / (b + 5j)
 """
 
 
