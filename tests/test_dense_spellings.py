@@ -33,6 +33,8 @@ def special(v):
 
 
 TORCH = [
+    lambda v: (v.labels.to(v.W.device, torch.float32), v.labels.to(device="cpu", dtype=torch.float64)),
+    lambda v: (torch.where(v.d > 0, other=v.full, input=v.d), v.full.where(condition=v.d > 0, other=v.d)),
     lambda v: (v.K.gather(1, torch.topk(v.K, 2).indices), torch.take_along_dim(v.K, v.K.argmin(0, True), 0)),
     lambda v: ((v.K > 0.5).double() * v.K, (v.K * 9).long(), (v.K * 9).int(), v.K.bool(), v.labels.to(v.W)),
     lambda v: (v.labels.float(), v.labels.half(), v.labels.to(torch.int8), v.labels.type_as(v.K), v.K.to("cpu")),
@@ -74,7 +76,7 @@ NUMPY = [
     lambda v: (np.add.reduce(v.d), np.logaddexp.reduce(v.K, axis=None), np.maximum.reduce(v.d, -1, keepdims=True)),
     lambda v: (np.take_along_axis(v.K, v.K.argmin(1, keepdims=True), 1), v.K.sum(axis=0, out=None)),
     lambda v: np.linalg.slogdet((v.A > 0) + np.eye(3, dtype=np.uint8)[::-1] * 9),
-    lambda v: (v.K.dot(v.w), np.dot(v.d, v.W), np.dot(v.K, 2), np.cross(v.w, v.d)),
+    lambda v: (v.K.dot(v.w), np.dot(v.d, v.W), np.dot(v.K, 2), np.dot(v.w, v.A), np.cross(v.w, v.d)),
     lambda v: (np.zeros_like(v.labels), np.full_like(v.labels, 2.5), v.K.copy().astype(np.float32, copy=False)),
     lambda v: (np.var(v.K, axis=1), v.d.std(-1, ddof=1), v.K.std(), v.labels.var(0), v.K.sum(1, np.float32)),
     lambda v: (*np.split(v.d, 3, -1), *np.split(v.K, [1]), np.roll(v.d, -4, axis=-1), np.diff(v.d > 0, 2)),
@@ -112,6 +114,11 @@ def test_numpy_spellings(line):
     for got, want in zip(results(line, lazy), results(line, dense), strict=True):
         assert got.dtype == want.dtype
         assert_close(got, want)
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(TypeError, match=r"`diag_embed` with these arguments.*'offset'"):
+        torch.diag_embed(operands(True)[0].d, offset=1)
 
 
 def test_properties_follow_the_framework():

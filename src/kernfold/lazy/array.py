@@ -341,7 +341,9 @@ class LazyArray(DenseMethods):
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name = function.__name__.removeprefix("__").removesuffix("__")
-        if name == "where" and hasattr(function, "__objclass__"):
+        options = {key: value for key, value in (kwargs or {}).items() if key != "_stacklevel"}
+        if name == "where":
+            args = (*args, *[options.pop(key) for key in ("condition", "input", "other") if key in options])
             # The method takes the condition second.
-            args = (*args[1::-1], *args[2:])
-        return override(name, args, {key: value for key, value in (kwargs or {}).items() if key != "_stacklevel"})
+            args = (*args[1::-1], *args[2:]) if hasattr(function, "__objclass__") else args
+        return override(name, args, options)

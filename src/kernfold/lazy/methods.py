@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, Self
 
@@ -16,7 +17,7 @@ OVERRIDES: dict[str, Callable[..., Any]] = {}
 
 # The names under which the first and the second operand may be passed.
 _OPERAND_NAMES: Final = (
-    ("input", "a", "x", "A", "tensors", "arrays", "condition"),
+    ("input", "a", "x", "A", "tensors", "arrays"),
     ("other", "exponent", "b", "B", "mat2", "vec"),
 )
 
@@ -30,7 +31,23 @@ def override(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     for at, names in enumerate(_OPERAND_NAMES if options else ()):
         if len(args) == at:
             args = (*args, *[options.pop(key) for key in names if key in options][:1])
-    return OVERRIDES[name](*args, **options)
+    try:
+        return OVERRIDES[name](*args, **options)
+    except TypeError:
+        # The signature is checked only now, which spares the calls that work.
+        _check_arguments(name, args, options)
+        raise
+
+
+def _check_arguments(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(OVERRIDES[name]).bind(*args, **options)
+    except TypeError as error:
+        spelled = name.removeprefix("numpy_").replace("linalg_", "linalg.")
+        raise TypeError(
+            f"Lazy arrays do not support `{spelled}` with these arguments: {error}. "
+            "Leave out the option, or call .dense() first."
+        ) from None
 
 
 def _function(name: str) -> Callable[..., Any]:
@@ -72,24 +89,24 @@ class DenseMethods(Elementwise):
         """Whether some input is a tensor that may be asked for a derivative."""
         return terms.is_tracked(self._term)
 
-    def to(self, dtype: Any) -> Self:
-        """The values in a dtype, or in that of another array. A lazy array cannot change its device."""
+    def to(self, *targets: Any, dtype: Any = None, device: Any = None) -> Self:
+        """The values in a dtype, or in that of another array. A device must be the one that the inputs are on."""
         term = self._term
-        if isinstance(dtype, Elementwise):
-            place, dtype = dtype._term.place, dtype._term.dtype
-        elif info := frameworks.inspect(dtype):
-            place, _, dtype = info
-        elif str(dtype).startswith(("cpu", "cuda")):
-            if str(dtype) != str(self.device):
-                raise ValueError(
-                    f"Cannot move a lazy array from {self.device} to {dtype}. "
-                    "Move its inputs, or pass device= to the reduction."
-                )
-            return self
-        else:
-            place = None
-        terms.shared_place(term.place, place, term.layout.shape, ())
-        return type(self)(terms.astype(term, dtype))
+        for target in targets:
+            if isinstance(target, Elementwise):
+                place, dtype = target._term.place, target._term.dtype
+            elif info := frameworks.inspect(target):
+                place, _, dtype = info
+            else:
+                place = None
+                device, dtype = (target, dtype) if str(target).startswith(("cpu", "cuda")) else (device, target)
+            terms.shared_place(term.place, place, term.layout.shape, getattr(target, "shape", ()))
+        # A formula of indices alone goes wherever the arrays that it meets are.
+        if device is not None and term.place and str(device) not in (here := str(self.device), here.partition(":")[0]):
+            raise ValueError(
+                f"Cannot move a lazy array from {here} to {device}. Move its inputs, or pass device= to the reduction."
+            )
+        return self if dtype is None else type(self)(terms.astype(term, dtype))
 
     type_as = to
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, Final, NamedTuple
 
 from kernfold.formula.dtypes import COMPLEXES
@@ -19,13 +20,15 @@ class SignAndLog(NamedTuple):
 
 
 def _shape(operand: Any) -> tuple[int, ...]:
+    if isinstance(operand, Number):
+        return ()
     return operand.shape if isinstance(operand, LazyArray) else terms.plain_shape(operand)
 
 
 def _dot(left: Any, right: Any) -> Any:
-    if isinstance(left, int | float | complex) or isinstance(right, int | float | complex):
+    if not _shape(left) or not _shape(right):
         return left * right
-    if len(_shape(right)) > 2:
+    if len(_shape(left)) > 1 and len(_shape(right)) > 2:
         raise ValueError(
             f"dot of shapes {_shape(left)} and {_shape(right)} would pair every row with every other. "
             "For one product a pair, write (a * b).sum(-1), a @ b or kf.einsum."
