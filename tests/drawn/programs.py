@@ -112,6 +112,8 @@ class Program:
         x, y = self._points("rows", rows, shape), self._points("cols", cols, self._thinned(shape))
         pairs = np.broadcast_shapes(x.array.shape, y.array.shape)
         self._variable = self._write(f"variable({x}, {pairs})", x.rank)
+        # Dense code would not count a use of `x` as a use of the variable.
+        del self._values[0]
         self._latest = self._write(f"{self._variable} {rng.choice('-*')} {y}", x.rank)
         steps = {self._elementwise: 8, self._trailing: 4, self._matrices: 3, self._masked: 2, self._along_pairs: 2}
         steps[self._derivative] = 1
