@@ -38,7 +38,9 @@ def jobs(n):
     yield "(20, 8, 27) by (27, 3, 64)", contraction, [(n // 16, 20, 8, 27), (n // 16, 27, 3, 64)], True
     yield "30 rounds of `t * t + t`", repeated(lambda t: t * t + t, 30), [(n,), (n,)], False
     for depth in (500, 2000):
-        yield f"a chain {depth:,} deep", repeated(lambda t: t * t + t, depth // 2), [(n,), (n,)], False
+        yield f"{depth // 2:,} rounds of `t * t + t`", repeated(lambda t: t * t + t, depth // 2), [(n,), (n,)], False
+    for depth in (500, 2000):
+        yield f"a chain of {depth:,} `tanh`", repeated(kf.tanh, depth), [(n,), (n,)], False
 
 
 def forward_and_backward_seconds(function, inputs):

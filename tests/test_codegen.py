@@ -91,6 +91,19 @@ def test_cuda_compiles_every_reduction_on_every_schedule(name, dtype, launches):
 
 
 @needs_nvrtc
+def test_cuda_compiles_segments_and_subroutines(launches):
+    x, y = clouds(5, 6, 1, dtype=torch.float32, grad=True)
+    lazy = kf.rows(x) * kf.cols(y)
+    for _ in range(400):
+        lazy = lazy.tanh() * 1.5
+    lazy.sum(1).sum().backward()
+    problem, schedule = launches[1].problem, _schedule(launches[1], H100, 5, 6)
+    source = cuda_launch.generate(problem, schedule)[1]
+    assert "__noinline__ float tanh_float32" in source and "[&]()" in source
+    _compile_for_cuda(problem, schedule, [75])
+
+
+@needs_nvrtc
 def test_a_card_too_old_for_nvrtc_names_the_remedy():
     with pytest.raises(kf.CudaUnavailableError, match=r"sm_30.*cuda12"):
         nvrtc.compile_cubin("", 30)

@@ -98,3 +98,14 @@ def test_generating_code_is_linear_in_the_length(planned):
         _iterated("where", depth, kf.rows, kf.cols)(random(3), random(4))
     short, long = (_calls(launch.source) for launch in planned)
     assert 2 * short < long < 4.3 * short
+
+
+def test_a_long_chain_of_functions_is_compiled_in_segments_that_call_them(device, launches):
+    x, y = random(5, device=device, grad=True), random(7, seed=1, device=device)
+    lazy, dense = kf.rows(x) * kf.cols(y), exact(x)[:, None] * exact(y)
+    for _ in range(600):
+        lazy, dense = lazy.sin(), dense.sin()
+    assert_same_derivatives(lazy.sum(1), dense.sum(1), [x])
+    forward, backward = (body_of(launch.problem) for launch in launches)
+    assert forward.outlined == {"sin"} and backward.is_long
+    assert launches[1].source().count("sin_float64(") > 500

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import as_numpy, assert_close, assert_same_derivatives, clouds, dense_sqdist, exact, lazy_sqdist, random
 
+import kernfold as kf
 from kernfold.runtime import launch
 from kernfold.runtime.dispatch import launch_for
 from kernfold.schedule.body import body_of
@@ -86,3 +87,19 @@ def test_nearest_neighbours_with_ties(k, forced, device):
     assert_close(indices, order)
     assert_close(values, np.take_along_axis(dense, order, axis=1))
     assert_close(lazy.argmin(1), order[:, 0])
+
+
+def test_any_formula_can_be_cut_into_segments(device, monkeypatch, launches):
+    monkeypatch.setattr("kernfold.schedule.body._MOST_NODES", 20)
+    monkeypatch.setattr("kernfold.schedule.body._MOST_INLINED", 0)
+    monkeypatch.setattr("kernfold.schedule.segments._SEGMENT_NODES", 5)
+    # No other test has this width, so no kernel comes from a cache.
+    (x, y), scale = clouds(2, 40_000, 71, device=device, grad=True), random(1, 2, device=device, grad=True)
+
+    def program(x_i, y_j, scale):
+        score = -((x_i - y_j) ** 2).sum(-1) / scale.sum(-1) / 70 + torch.where(x_i[..., 0] < y_j[..., 1], 1, 2)
+        return (score.exp()[..., None] * (x_i * y_j).sin()).mean(1) + score.logsumexp(1)[:, None]
+
+    got = program(kf.rows(x), kf.cols(y), kf.rows(scale))
+    assert_same_derivatives(got, program(exact(x)[:, None], exact(y)[None], exact(scale)), [x, y, scale])
+    assert launches[0].plan.schedule.split and body_of(launches[0].problem).is_long

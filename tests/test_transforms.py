@@ -234,3 +234,9 @@ def test_cold_log_sum_exp_has_the_tangent_of_a_minimum(device):
     x, y = clouds(20, 30, dtype=torch.float32, device=device)
     got = func.jvp(lambda x: (-lazy_sqdist(x, y) / 1e-12).logsumexp(1), (x,), (x,))[1]
     assert_close(got * -1e-12, func.jvp(lambda x: dense_sqdist(x, y).amin(1), (exact(x),), (exact(x),))[1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_is_refused_rather_than_left_without_its_kernel():
+    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lambda x: (kf.rows(x) * kf.cols(x)).sum(1), torch.ones(3))

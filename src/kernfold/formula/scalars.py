@@ -22,8 +22,8 @@ from kernfold.formula.tensors import REDUCTIONS, VIEWS
 
 # A value with more components than this is wide.
 WIDEST_UNROLLED: Final = 64
-# Code is slow to compile and needs stack in proportion to its size.
-MOST_OPERATIONS: Final = 100_000
+# More would take minutes to compile.
+MOST_OPERATIONS: Final = 500_000
 # Longer sums are added as a tree of such chains, which bounds their rounding error.
 _LONGEST_CHAIN: Final = 8
 # So few of these are computed again sooner than stored.

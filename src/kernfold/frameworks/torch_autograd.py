@@ -173,6 +173,8 @@ def fold(place: Place, problem: Problem, extent: Extent, operands: Sequence[Any]
     if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
         # The trace would hold the allocation of each result, but not the kernel that fills it.
         raise NotImplementedError("torch.func.linearize and make_fx cannot trace a lazy reduction. Use torch.func.jvp.")
+    if torch._C._is_tracing():
+        raise NotImplementedError("torch.jit.trace cannot trace a lazy reduction. Call the function as it is.")
     arrays = [operands[slot] for slot in problem.array_slots]
     if any(map(_is_batched_the_old_way, arrays)):
         return _fold_old_batch(Call(place, problem, extent, gpu), operands)

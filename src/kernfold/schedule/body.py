@@ -7,9 +7,9 @@ from typing import Final, NamedTuple
 
 from kernfold.formula import node as graph
 from kernfold.formula.arithmetic import Arithmetic
-from kernfold.formula.dtypes import FLOAT32, FLOAT64, FLOATS, ITEMSIZE
+from kernfold.formula.dtypes import FLOAT32, FLOAT64, FLOATS, ITEMSIZE, LARGEST, SMALLEST_NORMAL
 from kernfold.formula.loops import executions, nest_executions
-from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node
+from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node, apply
 from kernfold.formula.ops import OPS
 from kernfold.formula.prescaled import prescaled
 from kernfold.formula.scalars import is_wide, result_nest, scalarise
@@ -31,6 +31,12 @@ _MACHINE_COSTS: Final = {
     "counter": 0,
     "step": 0,
 }
+# Of a formula that is compiled in one piece.
+_MOST_NODES: Final = 8000
+_MOST_ALIVE: Final = 512
+_EXP2_SIZE: Final = 10
+# Instructions of one function's copies.
+_MOST_INLINED: Final = 1400
 
 
 def _flat(inputs: Inputs) -> list[Node]:
@@ -57,6 +63,34 @@ def _computed(reduction: Reduction) -> Sequence[Node]:
 
 def _cost(node: Node) -> int:
     return _MACHINE_COSTS.get(node.op, OPS[node.op].cost if node.op in OPS else 1)
+
+
+def _often_repeated_functions(nodes: Iterable[Node]) -> frozenset[str]:
+    """Those worth a call, as compilers take more than linear time over long code."""
+    sizes: Counter[str] = Counter()
+    for node in nodes:
+        size = _EXP2_SIZE if node.op == "exp2" else _cost(node)
+        if size >= _EXP2_SIZE:
+            sizes[node.op] += size
+    return frozenset(op for op, size in sizes.items() if size > _MOST_INLINED)
+
+
+def _all_normal(values: Sequence[Node]) -> Node | None:
+    every = None
+    for value in values:
+        size = apply("abs", value)
+        for check in (apply("le", SMALLEST_NORMAL[size.dtype], size), apply("le", size, LARGEST[size.dtype])):
+            every = check if every is None else apply("and", every, check)
+    return every
+
+
+def _most_alive(nodes: Sequence[Node], uses: Counter[Node]) -> int:
+    left, alive, most = uses.copy(), 0, 0
+    for node in sorted(nodes, key=lambda node: node.depends & PAIR):
+        left.subtract(node.args)
+        alive += (node.op != "const") - sum(not left[arg] and arg.op != "const" for arg in set(node.args))
+        most = max(most, alive)
+    return most
 
 
 def words(nodes: Iterable[Node]) -> int:
@@ -105,9 +139,9 @@ class Body:
 
         both = list(zip(reductions, scalars, strict=True))
         self.fast: Inputs = [lowered(reduction, formulas, reduction.exact) for reduction, formulas in both]
-        self.folded_factors = arithmetic.folded_factors(_flat(self.fast))
-        # What runs instead of `fast` when one of the folded factors is out of range.
-        self.exact: Inputs = [lowered(*pair, exact=True) for pair in both] if self.folded_factors else self.fast
+        # Whether each factor that was folded is in range. If not, `exact` runs instead.
+        self.may_be_fast = _all_normal(arithmetic.folded_factors(_flat(self.fast)))
+        self.exact: Inputs = [lowered(*pair, exact=True) for pair in both] if self.may_be_fast else self.fast
         self.row_factors = [
             arithmetic.exact(formulas[1][0]) if isinstance(reduction, Sum) and len(formulas) > 1 else None
             for reduction, formulas in both
@@ -116,7 +150,10 @@ class Body:
         self.under_row_factors = [node for node in graph.walk(filter(None, self.row_factors)) if node.depends <= PAIR]
 
         roots = _flat(self.fast) + _flat(self.exact)
-        nodes = graph.walk([*roots, *self.folded_factors, *filter(None, self.row_factors)])
+        wanted = [*roots, *filter(None, [self.may_be_fast, *self.row_factors])]
+        nodes = graph.walk(wanted)
+        self.uses = Counter([*wanted, *(arg for node in nodes for arg in node.args)])
+        self.is_long = len(nodes) > _MOST_NODES or _most_alive(nodes, self.uses) > _MOST_ALIVE
         self.has_loops = any(node.op in LOOPS for node in nodes) or any(nest.counters for nest in self.nests)
         self.per_row = [node for node in nodes if node.depends in (0, ROW)]
         self.columns = _column_work(nodes, roots)
@@ -124,11 +161,12 @@ class Body:
             [node for node in graph.walk(_flat(inputs)) if node.depends == PAIR] for inputs in (self.fast, self.exact)
         )
         self.row_words = words(_read_by_pairs(nodes, roots, ROW))
+        self.outlined = _often_repeated_functions(nodes)
         self._measure(nodes)
 
     @cached_property
     def near_origin(self) -> NearOrigin | None:
-        if self.has_loops or not all(isinstance(reduction, Sum) for reduction in self.reductions):
+        if self.has_loops or self.is_long or not all(isinstance(reduction, Sum) for reduction in self.reductions):
             return None
         if (rewritten := prescaled(_flat(self.fast))) is None:
             return None

@@ -1,7 +1,7 @@
 """Write scalar nodes into the loop program."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Final, NamedTuple
 
@@ -46,8 +46,14 @@ class Evaluator:
         self._task, self._builder = task, task.builder
         self._tables: dict[tuple[Node, int], int] = {}
 
+    def new_scope(self, known: Mapping[Node, Value], column: Value | None = None, ahead: int = 0) -> Scope:
+        return Scope(dict(known), column, ahead)
+
     def evaluate(self, nodes: Sequence[Node], scopes: Sequence[Scope]) -> None:
         """Add the values of `nodes`, whose arguments are known or come earlier, to each scope."""
+        self._emit(nodes, scopes)
+
+    def _emit(self, nodes: Sequence[Node], scopes: Sequence[Scope]) -> None:
         for are_loops, run in groupby(nodes, lambda node: node.op in LOOPS):
             if are_loops:
                 for node in run:
@@ -118,7 +124,7 @@ class Evaluator:
                 counters.append(value)
                 for scope in scopes:
                     scope.known[counter.node()] = value
-                self.evaluate(body, scopes)
+                self._emit(body, scopes)
                 yield from inside(remaining[1:])
 
         return inside(nest.counters)
@@ -135,13 +141,14 @@ class Evaluator:
             if settle:
                 settle()
 
+    def _table_slots(self, node: Node, ahead: int) -> Slots:
+        dtype = INT32 if node.dtype == BOOL else node.dtype
+        if (node, ahead) not in self._tables:
+            self._tables[node, ahead] = self._task.reserve_scratch(dtype, node.attr.size)
+        return self._task.scratch(dtype, self._tables[node, ahead])
+
     def _table(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:
-        task, dtype = self._task, INT32 if node.dtype == BOOL else node.dtype
-        tables = []
-        for scope in scopes:
-            if (node, scope.ahead) not in self._tables:
-                self._tables[node, scope.ahead] = task.reserve_scratch(dtype, node.attr.size)
-            tables.append(task.scratch(dtype, self._tables[node, scope.ahead]))
+        tables = [self._table_slots(node, scope.ahead) for scope in scopes]
         for value, (nest, start, steps) in zip(node.args, node.attr.fills, strict=True):
             for counters in self.turns(nest, [value], scopes):
                 position: Value | int = start
@@ -150,7 +157,7 @@ class Evaluator:
                     for counter, step in zip(counters, steps, strict=True):
                         position = _plus_multiple(position, counter, step)
                 for table, scope in zip(tables, scopes, strict=True):
-                    table.set(position, scope.known[value].cast(dtype))
+                    table.set(position, scope.known[value].cast(table.start.dtype[1:]))
         return [table.start for table in tables]
 
     def _reduction(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:

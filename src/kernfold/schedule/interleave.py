@@ -29,7 +29,8 @@ def _copied(body: list[Statement], copies: Sequence[int], lanes: int, private: f
             apart = statement.condition.varying
             own = private | _defined_in(statement.body) if apart else private
             for group in [[copy] for copy in copies] if apart else [copies]:
-                yield When(of(statement.condition, group[0]), list(_copied(statement.body, group, lanes, own)))
+                inner = list(_copied(statement.body, group, lanes, own))
+                yield When(of(statement.condition, group[0]), inner, statement.is_segment)
         elif statement.op == "on_all_rows":
             yield Do(statement.op, tuple(of(statement.args[0], copy) for copy in copies), statement.result)
         else:

@@ -6,9 +6,10 @@ else *uniform*. Loop bounds are uniform. A pointer's dtype is that of its target
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Final, NamedTuple, Protocol, TypeVar
 
 from kernfold.formula.dtypes import BOOL, INT32, INT64, as_python
@@ -56,6 +57,7 @@ class When:
 
     condition: Ref
     body: list[Statement] = field(default_factory=list)
+    is_segment: bool = False  # of a long formula, to be compiled on its own if the back end can
 
 
 Statement = Do | Loop | When
@@ -77,7 +79,7 @@ class Kernel(NamedTuple):
 
 
 class Subroutine(NamedTuple):
-    """A function of varying values, which the CPU compiles once for all its calls."""
+    """A function of varying values, which is compiled once for all its calls."""
 
     parameters: tuple[Ref, ...]
     result: Ref
@@ -230,7 +232,10 @@ Library = Mapping[str, Callable[..., Value]]
 
 
 class Builder:
-    def __init__(self, library: Library) -> None:
+    """The operations named in `outlined` become calls of subroutines."""
+
+    def __init__(self, library: Library, outlined: Container[str] = ()) -> None:
+        self._outlined = outlined
         self.body: list[Statement] = []
         self._block = self.body
         self._library = library
@@ -258,9 +263,20 @@ class Builder:
     def op(self, name: str, *operands: Value | float) -> Value:
         dtype = next(operand.dtype for operand in operands[name == "where" :] if isinstance(operand, Value))
         args = tuple([value if isinstance(value, Value) else self.const(value, dtype) for value in operands])
+        if name in self._outlined:
+            result = self.define(
+                "subroutine", args, dtype, (f"{name}_{dtype}", partial(self._routine, name, args)), True
+            )
+            return result if any(arg.ref.varying for arg in args) else result.first_lane()
         if name in self._library:
             return self._library[name](*args)
         return self.define(name, args, BOOL if name in COMPARISONS else dtype)
+
+    def _routine(self, name: str, like: tuple[Value, ...]) -> Subroutine:
+        inner = Builder(self._library)
+        parameters = [inner.parameter(arg.dtype) for arg in like]
+        result = inner.op(name, *parameters)
+        return Subroutine(tuple(parameter.ref for parameter in parameters), result.ref, inner.body)
 
     def call(self, function: str, *args: Value) -> Value:
         """An LLVM intrinsic or a CUDA maths function, named without its type, whose arguments are of its own dtype."""
@@ -319,6 +335,6 @@ class Builder:
             yield Value(self, index)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self._inside(When(condition.ref)):
+    def when(self, condition: Value, is_segment: bool = False) -> Iterator[None]:
+        with self._inside(When(condition.ref, is_segment=is_segment)):
             yield

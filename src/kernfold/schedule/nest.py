@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import NamedTuple
 
-from kernfold.formula.dtypes import INT32, INT64, LARGEST, SMALLEST_NORMAL
+from kernfold.formula.dtypes import INT32, INT64
 from kernfold.formula.node import Node
 from kernfold.problem.problem import Problem
 from kernfold.schedule.accumulators import ACCUMULATORS
@@ -13,6 +13,7 @@ from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.interleave import interleave
 from kernfold.schedule.ir import Builder, Kernel, Library, Value
 from kernfold.schedule.plan import BLOCK, Plan, Schedule
+from kernfold.schedule.segments import SegmentedEvaluator
 from kernfold.schedule.task import Task
 from kernfold.schedule.tiles import DirectColumns, StagedColumns
 
@@ -32,17 +33,12 @@ def workspace_bytes(record_bytes: int, plan: Plan) -> int:
     return record_bytes * plan.batches * plan.row_blocks * (plan.splits + plan.schedule.split)
 
 
-def _is_normal(value: Value) -> Value:
-    size = abs(value)
-    return (size >= SMALLEST_NORMAL[value.dtype]) & (size <= LARGEST[value.dtype])
-
-
 class _Nest:
     def __init__(self, problem: Problem, schedule: Schedule, library: Library, merging: bool) -> None:
         self._body = body = body_of(problem)
-        self.task = task = Task(Builder(library), problem, schedule, merging)
-        self._row_values: dict[Node, Value] = {}
-        self._evaluator = Evaluator(task)
+        self.task = task = Task(Builder(library, body.outlined), problem, schedule, merging)
+        self._evaluator = SegmentedEvaluator(task, body.uses) if body.is_long else Evaluator(task)
+        self._row_values = self._evaluator.new_scope({}).known
         self._evaluator.evaluate(body.under_row_factors if merging else body.per_row, [Scope(self._row_values)])
         self.accumulators: list[Accumulator] = []
         first_result = 0
@@ -72,14 +68,14 @@ class _Nest:
         task, body, b = self.task, self._body, self.task.builder
         kind = StagedColumns if task.schedule.tile else DirectColumns
         self._columns = kind(task, body, self._evaluator, self._row_values)
-        checks = [_is_normal(self._row_values[factor]) for factor in body.folded_factors]
-        may_be_fast = reduce(Value.__and__, checks) if checks else None
+        may_be_fast = None if body.may_be_fast is None else self._row_values[body.may_be_fast]
         near = body.near_origin if task.schedule.prescaled else None
         if near is None:
             self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
             return
         self._evaluator.evaluate(near.more_per_row, [Scope(self._row_values)])
-        is_near = b.on_all_rows(reduce(Value.__and__, [*checks, *(self._row_values[each] for each in near.conditions)]))
+        conditions = [self._row_values[each] for each in near.conditions]
+        is_near = b.on_all_rows(reduce(Value.__and__, filter(None, [may_be_fast, *conditions])))
         with b.when(is_near):
             self._columns.work = near.columns
             self._visit_tiles(near.per_pair, near.inputs, None)

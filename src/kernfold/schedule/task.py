@@ -68,7 +68,7 @@ class Task:
         self.schedule = schedule
         self._problem = problem
         self.layout = layout = ArgumentLayout(problem, schedule.batch_rank)
-        self.rows, self.cols, batches, row_blocks, self._splits, span = (
+        self.rows, self.cols, batches, row_blocks, self._splits, self.span = (
             b.argument(layout.size(name)) for name in ("rows", "cols", "batches", "row_blocks", "splits", "span")
         )
         self._groups = batches * row_blocks
@@ -83,8 +83,8 @@ class Task:
             self.record = self._splits * self._groups + self._group
         elif schedule.split:
             split, self._group = _divmod(self.record, self._groups)
-            self.start = split * span
-            self.stop = (self.start + span).at_most(self.cols)
+            self.start = split * self.span
+            self.stop = (self.start + self.span).at_most(self.cols)
         self._batch, row_block = _divmod(self._group, row_blocks)
         row = row_block * schedule.rows_per_task + self._first_lane + b.lane().cast(INT64)
         # Lanes past the last row repeat it, so that only stores need a mask.

@@ -29,7 +29,7 @@ class DirectColumns:
 
     def read(self, position: Value, ahead: int, column: Value) -> Scope:
         """All that is known before the pair's own arithmetic. `column` is `position + ahead` within the tile."""
-        scope = Scope(dict(self._row_values), column, ahead)
+        scope = self._evaluator.new_scope(self._row_values, column, ahead)
         self._evaluator.evaluate(self.work.nodes, [scope])
         return scope
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
-from kernfold.schedule.ir import Do, Kernel, Loop, Ref, Statement, When
+from kernfold.schedule.ir import Do, Kernel, Loop, Ref, Statement, When, statements
 
 # The driver's limit on parameters passed by value is 4 KiB; more go through device memory.
 MOST_WORDS_BY_VALUE: Final = 512
@@ -74,6 +74,8 @@ def _expression(do: Do, dtype: str) -> str:
     op, args = do.op, [_name(arg) for arg in do.args]
     if op == "argument":
         return _argument(do, dtype)
+    if op == "subroutine":
+        return f"{do.attr[0]}({', '.join(args)})"
     if op == "on_all_rows":
         return f"__syncthreads_and({' & '.join(args)})"
     if op == "load_input":
@@ -115,12 +117,16 @@ def _block(body: list[Statement], indent: str, lines: list[str]) -> None:
         if isinstance(statement, Do):
             lines.append(indent + _operation(statement))
             continue
-        if isinstance(statement, When):
+        closing = "}"
+        if isinstance(statement, When) and statement.is_segment:
+            lines.append(f"{indent}if ({_name(statement.condition)}) [&]() __attribute__((noinline)) {{")
+            closing = "}();"
+        elif isinstance(statement, When):
             lines.append(f"{indent}if (__builtin_expect({_name(statement.condition)}, 0)) {{")
         else:
             lines += [f"{indent}#pragma unroll {statement.unroll}", indent + _loop_header(statement)]
         _block(statement.body, indent + "  ", lines)
-        lines.append(indent + "}")
+        lines.append(indent + closing)
 
 
 def _loop_header(loop: Loop) -> str:
@@ -128,9 +134,20 @@ def _loop_header(loop: Loop) -> str:
     return f"for ({_type(loop.index.dtype)} {index} = {start}; {index} < {stop}; {index} += {loop.step}) {{"
 
 
+def _subroutines(kernels: Sequence[Kernel], lines: list[str]) -> None:
+    calls = (do for kernel in kernels for do in statements(kernel.body) if isinstance(do, Do) and do.op == "subroutine")
+    for name, build in dict(call.attr for call in calls).items():
+        parameters, result, body = build()
+        signature = ", ".join(f"{_type(parameter.dtype)} {parameter.name}" for parameter in parameters)
+        lines.append(f"\nstatic __device__ __noinline__ {_type(result.dtype)} {name}({signature}) {{")
+        _block(body, "  ", lines)
+        lines += [f"  return {_name(result)};", "}"]
+
+
 def print_module(kernels: Sequence[Kernel]) -> str:
     count = kernels[0].argument_count
     lines = [f"struct Arguments {{ long long word[{count}]; }};"]
+    _subroutines(kernels, lines)
     for kernel in kernels:
         parameter = "const Arguments arguments" if count <= MOST_WORDS_BY_VALUE else "const Arguments& arguments"
         # Told that one block may be all there is, the compiler stops saving registers.

@@ -31,6 +31,8 @@ def cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -
         chunk = largest_power_of_two(_LOOPED_CODE_SIZE // (work.code_size * copies), 8 if copies == 1 else 4)
     if work.list_length:
         copies, chunk = 1, chunk if body.has_loops and work.list_length <= _LONGEST_REGISTER_LIST else 1
+    if body.is_long:
+        copies = chunk = 1
     row_blocks = ceil_div(rows, lanes * copies)
     groups = batches * row_blocks
 

@@ -45,6 +45,9 @@ def _tile(column_bytes: int, lanes: int, rows_per_lane: int) -> int:
 
 def gpu_schedules(body: Body) -> Iterator[Schedule]:
     """From the most rows a task to the fewest. The bounds keep registers and unrolled code in check."""
+    if body.is_long:
+        yield Schedule(_WARP, 1, chunk=1, tile=0, longest_register_list=_LONGEST_REGISTER_LIST)
+        return
     work = _work(body)
     only_adds = all(isinstance(reduction, Sum) for reduction in body.reductions)
     loads = ceil_div(words(body.columns.values), 4)
