@@ -87,7 +87,8 @@ def _all_normal(values: Sequence[Node]) -> Node | None:
 def _most_alive(nodes: Sequence[Node], uses: Counter[Node]) -> int:
     left, alive, most = uses.copy(), 0, 0
     for node in sorted(nodes, key=lambda node: node.depends & PAIR):
-        left.subtract(node.args)
+        # What is the same at each column stays alive for the next.
+        left.subtract(arg for arg in node.args if arg.depends & COL == node.depends & COL)
         alive += (node.op != "const") - sum(not left[arg] and arg.op != "const" for arg in set(node.args))
         most = max(most, alive)
     return most
