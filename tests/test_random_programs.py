@@ -24,8 +24,10 @@ from kernfold.formula.ops import OPS
 from kernfold.problem.gradient import gradient_passes
 from kernfold.problem.tangent import tangent_pass
 
-# A result may be off by as much as noise of this many epsilons, on each step, moves it in one of so many trials.
-NOISE, TRIALS = 32, 48
+# A result may be off by as much as noise of this many epsilons, on each step, moves it in one of the trials.
+NOISE = 32
+# Where many values nearly tie, that much shuffles them all. Less swaps neighbours, as rounding does.
+TRIALS = (NOISE,) * 48 + (2, 0.5) * 48
 SHARDS = 16
 MODES = ("forward of forward", "forward of reverse", "reverse of forward", "reverse of reverse")
 
@@ -127,11 +129,11 @@ def check(program, mode, device):
             # Our rules may cancel where torch's do not, and an array that is used twice adds up rounded gradients.
             allowed[key] += stored.eps * size.max() + 2 * working.eps
 
-    for trial in range(TRIALS):
+    for trial, epsilons in enumerate(TRIALS):
         if all((errors[key] <= allowed[key]).all() for key in want):
             return
         # Where several values nearly tie, it takes many trials for each to win once.
-        with Noise(NOISE * working.eps, seed=trial):
+        with Noise(epsilons * working.eps, seed=trial):
             noisy, _ = _reference(program, mode)
         for key, moved in _flat(noisy).items():
             spread = (moved - want[key]).abs().nan_to_num(0)
