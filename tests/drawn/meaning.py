@@ -1,5 +1,6 @@
 """What the names in a drawn program mean, on lazy arrays and on dense tensors. The dense side is torch alone."""
 
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -65,6 +66,22 @@ def _matern(d2, nu):
     return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r * r / 3}[nu] * (-r).exp()
 
 
+def _det(matrix):
+    """By cofactors. torch's own second derivative can go through an SVD, and is then NaN at equal singular values."""
+
+    @cache
+    def minor(columns):
+        last_row = matrix[..., len(columns) - 1, :]
+        if len(columns) == 1:
+            return last_row[..., columns[0]]
+        return sum(
+            (-1) ** (len(columns) - 1 + at) * last_row[..., column] * minor(columns[:at] + columns[at + 1 :])
+            for at, column in enumerate(columns)
+        )
+
+    return minor(tuple(range(matrix.shape[-1])))
+
+
 def _jacobian(value, variable, rank):
     """`variable` has an entry for each pair, so a sum over the pairs keeps their derivatives apart."""
     pairs = value.shape[: value.ndim - rank]
@@ -87,6 +104,7 @@ DENSE = {
         max=lambda x, axis, keepdims=False: _first(x, axis, keepdims, torch.argmax),
         logsumexp=_logsumexp,
         trace=lambda x: x.diagonal(0, -2, -1).sum(-1),
+        det=_det,
         one_hot=torch.nn.functional.one_hot,
         matern=_matern,
         lgamma=_Lgamma.apply,

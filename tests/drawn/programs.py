@@ -298,7 +298,7 @@ class Program:
             # torch may take a right side of fewer axes for a batch of vectors.
             require(b.array.ndim != m.array.ndim - 1)
             return self._write(f"torch.linalg.solve({m}, {b})", a.rank)
-        function = {"trace": "kf.trace", "logdet": "torch.logdet"}.get(kind, f"torch.linalg.{kind}")
+        function = {"trace": "kf.trace", "det": "kf.det", "logdet": "torch.logdet"}.get(kind, f"torch.linalg.{kind}")
         return self._write(f"{function}({m})", a.rank if kind in ("inv", "cholesky") else a.rank - 2)
 
     def _along_pairs(self, a):
