@@ -44,7 +44,7 @@ class Evaluator:
 
     def __init__(self, task: Task) -> None:
         self._task, self._builder = task, task.builder
-        self._tables: dict[tuple[Node, int], int] = {}
+        self._places: dict[tuple[Node, int], int] = {}
 
     def new_scope(self, known: Mapping[Node, Value], column: Value | None = None, ahead: int = 0) -> Scope:
         return Scope(dict(known), column, ahead)
@@ -141,14 +141,15 @@ class Evaluator:
             if settle:
                 settle()
 
-    def _table_slots(self, node: Node, ahead: int) -> Slots:
+    def _stored(self, node: Node, ahead: int = 0) -> Slots:
+        """The scratch memory of a table, or of one value."""
         dtype = INT32 if node.dtype == BOOL else node.dtype
-        if (node, ahead) not in self._tables:
-            self._tables[node, ahead] = self._task.reserve_scratch(dtype, node.attr.size)
-        return self._task.scratch(dtype, self._tables[node, ahead])
+        if (node, ahead) not in self._places:
+            self._places[node, ahead] = self._task.reserve_scratch(dtype, node.attr.size if node.op == "table" else 1)
+        return self._task.scratch(dtype, self._places[node, ahead])
 
     def _table(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:
-        tables = [self._table_slots(node, scope.ahead) for scope in scopes]
+        tables = [self._stored(node, scope.ahead) for scope in scopes]
         for value, (nest, start, steps) in zip(node.args, node.attr.fills, strict=True):
             for counters in self.turns(nest, [value], scopes):
                 position: Value | int = start

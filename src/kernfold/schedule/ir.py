@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Final, NamedTuple, Protocol, TypeVar
 
 from kernfold.formula.dtypes import BOOL, INT32, INT64, as_python
@@ -264,19 +263,24 @@ class Builder:
         dtype = next(operand.dtype for operand in operands[name == "where" :] if isinstance(operand, Value))
         args = tuple([value if isinstance(value, Value) else self.const(value, dtype) for value in operands])
         if name in self._outlined:
-            result = self.define(
-                "subroutine", args, dtype, (f"{name}_{dtype}", partial(self._routine, name, args)), True
+            result = self.subroutine(
+                f"{name}_{dtype}", lambda *inner: inner[0].builder.op(name, *inner), args, self._library
             )
             return result if any(arg.ref.varying for arg in args) else result.first_lane()
         if name in self._library:
             return self._library[name](*args)
         return self.define(name, args, BOOL if name in COMPARISONS else dtype)
 
-    def _routine(self, name: str, like: tuple[Value, ...]) -> Subroutine:
-        inner = Builder(self._library)
-        parameters = [inner.parameter(arg.dtype) for arg in like]
-        result = inner.op(name, *parameters)
-        return Subroutine(tuple(parameter.ref for parameter in parameters), result.ref, inner.body)
+    def subroutine(self, name: str, function: Callable[..., Value], args: tuple[Value, ...], library: Library) -> Value:
+        """A call of `function`, whose result has the dtype of its first argument. Its body is built with `library`."""
+
+        def build() -> Subroutine:
+            inner = Builder(library)
+            parameters = [inner.parameter(arg.dtype) for arg in args]
+            result = function(*parameters)
+            return Subroutine(tuple(parameter.ref for parameter in parameters), result.ref, inner.body)
+
+        return self.define("subroutine", args, args[0].dtype, attr=(name, build), varying=True)
 
     def call(self, function: str, *args: Value) -> Value:
         """An LLVM intrinsic or a CUDA maths function, named without its type, whose arguments are of its own dtype."""

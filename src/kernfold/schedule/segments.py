@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from kernfold.formula.dtypes import BOOL, INT32
 from kernfold.formula.node import Node
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Value
-from kernfold.schedule.task import Slots, Task
+from kernfold.schedule.task import Task
 
 _SEGMENT_NODES: Final = 400
 
@@ -32,25 +31,18 @@ class SegmentedEvaluator(Evaluator):
     def __init__(self, task: Task, uses: Mapping[Node, int]) -> None:
         super().__init__(task)
         self._uses = uses
-        self._places: dict[Node, int] = {}
         self._segments = 0
 
     def new_scope(self, known: Mapping[Node, Value], column: Value | None = None, ahead: int = 0) -> Scope:
         assert not known and not ahead
         return Scope(_Fetching(self), column)
 
-    def _slot(self, node: Node) -> Slots:
-        dtype = INT32 if node.dtype == BOOL else node.dtype
-        if node not in self._places:
-            self._places[node] = self._task.reserve_scratch(dtype, 1)
-        return self._task.scratch(dtype, self._places[node])
-
     def fetch(self, node: Node) -> Value:
         if node.op in ("const", "number"):
             return self._value(node, Scope({}), {})
         if node.op == "table":
-            return self._table_slots(node, 0).start
-        return self._same_on_all_lanes(node, self._slot(node).get(0).cast(node.dtype))
+            return self._stored(node).start
+        return self._same_on_all_lanes(node, self._stored(node).get(0).cast(node.dtype))
 
     def evaluate(self, nodes: Sequence[Node], scopes: Sequence[Scope]) -> None:
         (scope,) = scopes
@@ -65,5 +57,5 @@ class SegmentedEvaluator(Evaluator):
                 for node in segment:
                     self._emit([node], [inner])
                     if own_uses[node] < self._uses[node] and node.op != "table":
-                        slot = self._slot(node)
+                        slot = self._stored(node)
                         slot.set(0, inner.known[node].cast(slot.start.dtype[1:]))

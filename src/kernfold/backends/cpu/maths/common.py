@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from kernfold.formula.dtypes import EXPONENT_BIAS, MANTISSA_BITS, SAME_WIDTH_INT
-from kernfold.schedule.ir import Builder, Cell, Subroutine, Value
+from kernfold.schedule.ir import Cell, Value
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -47,11 +47,4 @@ def on_vectors(function: Callable[..., Value]) -> Callable[..., Value]:
 def out_of_line(function: Callable[..., Value], *args: Value) -> Value:
     """A call of a long routine that seldom runs, so that it is compiled once and not at each use."""
     name = ".".join([function.__name__, *(arg.dtype for arg in args)])
-
-    def build() -> Subroutine:
-        inner = Builder({})
-        parameters = [inner.parameter(arg.dtype) for arg in args]
-        result = function(*parameters)
-        return Subroutine(tuple(parameter.ref for parameter in parameters), result.ref, inner.body)
-
-    return args[0].builder.define("subroutine", args, args[0].dtype, attr=(name, build), varying=True)
+    return args[0].builder.subroutine(name, function, args, library={})
