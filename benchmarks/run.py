@@ -3,38 +3,20 @@
 import argparse
 import contextlib
 import os
-import platform
-import re
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from importlib import metadata
-from pathlib import Path
 
 import torch
 from jobs import FIRST_CALL, SUITES
+from timing import hardware, median_seconds
 
 import kernfold as kf
 
 # A peer is timed with its default settings, which are less accurate; this only catches a wrong job.
 LARGEST_PEER_ERROR = 1e-2
-
-
-def median_seconds(call, device):
-    """Warm wall time of the whole call, synchronised, over at least 5 runs and 1 s. Also its results."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    results = call()
-    wait()
-    times = []
-    deadline = time.perf_counter() + 1
-    while len(times) < 5 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call()
-        wait()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times), results
 
 
 def print_row(name, job, peer_seconds, seconds, peer_error, error):
@@ -84,16 +66,6 @@ def compare_first_calls():
         sorted(first_call(library) for _ in range(3))[1] for library in ("pykeops", "kernfold")
     )
     return print_row("first Gaussian call, empty cache", FIRST_CALL, peer_seconds, seconds, peer_error, error)
-
-
-def hardware(device):
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    plan = kf.explain(kf.rows(torch.ones(2)), axis=0)
-    target = re.search(r"CPU (.*[)])", plan)[1]
-    return f"{model[1] if model else platform.processor()} {target}, {kf.get_num_threads()} threads"
 
 
 def main():

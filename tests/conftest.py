@@ -4,6 +4,10 @@ import tempfile
 import pytest
 import torch
 
+from kernfold import pairs
+from kernfold.frameworks import torch as torch_framework
+from kernfold.frameworks.torch_tools import torch_tools
+from kernfold.runtime import launch
 from kernfold.runtime.launch import Launch
 
 
@@ -43,9 +47,22 @@ def launches(monkeypatch):
     """The launches that run during the test."""
     seen, run = [], Launch.run
 
-    def recording(launch, *args):
-        seen.append(launch)
-        return run(launch, *args)
+    def recording(self, *args):
+        seen.append(self)
+        return run(self, *args)
 
     monkeypatch.setattr(Launch, "run", recording)
     return seen
+
+
+@pytest.fixture(params=["as planned", "in pieces"])
+def pieces(request, monkeypatch):
+    """The second time, rows of a pair set are cut short, and torch builds the tables even on the CPU."""
+    if request.param == "in pieces":
+        choose = launch.choose_pair_plan
+        monkeypatch.setattr(launch, "choose_pair_plan", lambda *args: choose(*args)._replace(span=32))
+        monkeypatch.setattr(torch_framework._HOST, "tools", torch_tools(None))
+    # Equal bands share their launches.
+    pairs._band.cache_clear()
+    yield request.param == "in pieces"
+    pairs._band.cache_clear()

@@ -17,6 +17,7 @@ Axes = tuple[int, ...]
 # The two pair axes, as bits of `Node.depends`.
 ROW: Final = 1
 COL: Final = 2
+# Both. As an axis, it runs over the pairs of a pair set.
 PAIR: Final = ROW | COL
 
 COMPARISONS: Final = frozenset({"lt", "le", "eq", "ne"})
@@ -158,15 +159,19 @@ def substitute(roots: Sequence[Node], replace_leaf: Callable[[Node], Node]) -> l
     return [new[root] for root in roots]
 
 
+def turned(axis: int) -> int:
+    return PAIR - axis or PAIR
+
+
 def transpose(roots: Sequence[Node]) -> list[Node]:
     """The same formulas with rows and columns exchanged."""
 
     def swap(leaf: Node) -> Node:
         if leaf.op == "index":
-            return index(PAIR - leaf.attr)
+            return index(turned(leaf.attr))
         if leaf.op == "array":
             slot, axes, stored = leaf.attr
-            return array(slot, tuple(PAIR - axis for axis in axes), leaf.shape, leaf.dtype, stored)
+            return array(slot, tuple(map(turned, axes)), leaf.shape, leaf.dtype, stored)
         return leaf
 
     return substitute(roots, swap)

@@ -74,6 +74,11 @@ class _NumpyPlace(Place):
     def take_along(self, array: Any, positions: Any, axis: int) -> Any:
         return np.take_along_axis(array, positions, axis)
 
+    def placed(self, values: Any, positions: Any, length: int) -> Any:
+        whole = np.zeros((len(values), length, values.shape[2]), values.dtype)
+        whole[:, positions] += values
+        return whole
+
     def from_host(self, array: np.ndarray) -> Any:
         return array
 

@@ -9,6 +9,9 @@ from kernfold.formula.dtypes import FLOAT64, INT64, WORKING
 from kernfold.formula.node import Axes, Shape
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.dispatch import launch_for
+from kernfold.runtime.launch import Launch
+from kernfold.sparse.source import Pairs
+from kernfold.sparse.tools import HOST, Table, Tools
 
 
 class Place:
@@ -18,12 +21,33 @@ class Place:
     gpu: int | None = None
     # Whether an array with no axes, or a NumPy scalar, leaves the dtype of an operation to the other operand.
     scalars_are_weak = False
+    # What builds the tables of pair sets for arrays here.
+    tools: Tools = HOST
 
     def __str__(self) -> str:
         return f"{self.framework} on {'cpu' if self.gpu is None else f'cuda:{self.gpu}'}"
 
     def packed(self, array: Any) -> Any:
         raise NotImplementedError
+
+    def aligned(self, array: Any) -> Any:
+        return self.packed(array)
+
+    def to_table(self, array: Any) -> Table:
+        """The values alone, for `tools`. They may share the array's memory."""
+        return np.asarray(array)
+
+    def from_table(self, table: Table) -> Any:
+        return table
+
+    def memory_of(self, array: Any) -> int:
+        """The address of the first element, whatever the strides."""
+        address: int = array.ctypes.data
+        return address
+
+    def argsort(self, array: Any, axis: int) -> Any:
+        """Stable."""
+        return array.argsort(axis, kind="stable")
 
     def empty(self, shape: Shape, dtype: str) -> Any:
         raise NotImplementedError
@@ -89,6 +113,10 @@ class Place:
     def take_along(self, array: Any, positions: Any, axis: int) -> Any:
         raise NotImplementedError
 
+    def placed(self, values: Any, positions: Any, length: int) -> Any:
+        """Zeros, with `values` added along axis 1 at `positions`, which come from `tools`."""
+        raise NotImplementedError
+
     def from_host(self, array: np.ndarray) -> Any:
         raise NotImplementedError
 
@@ -103,9 +131,14 @@ class Place:
         """`array` moved here, if dense code would do so without being asked."""
         return None
 
-    def fold(self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
-        """The results of `problem`, computed on `gpu` or else on the CPU."""
-        return launch_for(problem, extent, gpu).run(operands, self)
+    def launch(self, problem: Problem, extent: Extent, gpu: int | None, pairs: Pairs | None) -> Launch:
+        return launch_for(problem, extent, gpu) if pairs is None else pairs.launch(problem, extent, gpu, self)
+
+    def fold(
+        self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None = None
+    ) -> Sequence[Any]:
+        """The results of `problem` over `pairs` or else all pairs, computed on `gpu` or else on the CPU."""
+        return self.launch(problem, extent, gpu, pairs).run(operands, self)
 
 
 # An array's place, shape and dtype.

@@ -11,14 +11,15 @@ from kernfold.formula.dtypes import FLOAT32, KIND_RANK, WORKING, complex_of
 from kernfold.formula.node import Axes, Shape
 from kernfold.frameworks import torch_autograd
 from kernfold.frameworks.place import ArrayInfo, Place, first_of_repeats, unsupported_dtype
+from kernfold.frameworks.torch_tools import current_stream, outside_transforms, torch_tools
 from kernfold.problem.problem import Extent, Problem
+from kernfold.schedule.ir import GROUP_BYTES
+from kernfold.sparse.source import Pairs
+from kernfold.sparse.tools import HOST, Table
 
 _DTYPES: Final = {name: getattr(torch, name) for name in WORKING}
 _NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
 _STRIDED: Final = torch.strided
-
-# The private call is several times faster than the public one.
-_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 
 
 class _TorchPlace(Place):
@@ -28,6 +29,7 @@ class _TorchPlace(Place):
     def __init__(self, gpu: int | None) -> None:
         self.gpu = gpu
         self._device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+        self.tools = HOST if gpu is None else torch_tools(gpu)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _place, (self.gpu,)
@@ -37,6 +39,28 @@ class _TorchPlace(Place):
         if array._is_zerotensor():
             return torch.zeros(array.shape, dtype=array.dtype, device=self._device)
         return (array.resolve_neg() if array.is_neg() else array).contiguous()
+
+    def aligned(self, array: Any) -> Any:
+        array = self.packed(array)
+        return array.clone() if self.gpu is not None and array.data_ptr() % GROUP_BYTES else array
+
+    def to_table(self, array: Any) -> Table:
+        with outside_transforms():
+            plain = torch_autograd.without_transforms(array).detach()
+            plain = plain.float() if plain.dtype == torch.bfloat16 else plain
+            return plain.numpy(force=True) if self.tools is HOST else plain
+
+    def from_table(self, table: Table) -> Any:
+        with outside_transforms():
+            return torch.from_numpy(table) if self.tools is HOST else table
+
+    def memory_of(self, array: Any) -> int:
+        with outside_transforms():
+            address: int = torch_autograd.without_transforms(array, mapped_too=True).data_ptr()
+        return address
+
+    def argsort(self, array: Any, axis: int) -> Any:
+        return array.argsort(dim=axis, stable=True)
 
     def empty(self, shape: Shape, dtype: str) -> Any:
         return torch.empty(shape, dtype=_DTYPES[dtype], device=self._device)
@@ -48,8 +72,7 @@ class _TorchPlace(Place):
         return address
 
     def stream(self) -> int:
-        stream: int = _current_stream(self.gpu)
-        return stream
+        return current_stream(self.gpu)
 
     def default_gpu(self) -> int:
         if self.gpu is not None:
@@ -97,6 +120,10 @@ class _TorchPlace(Place):
     def take_along(self, array: Any, positions: Any, axis: int) -> Any:
         return array.gather(axis, positions)
 
+    def placed(self, values: Any, positions: Any, length: int) -> Any:
+        shape = (len(values), length, values.shape[2])
+        return torch.zeros(shape, dtype=values.dtype, device=self._device).index_add(1, positions, values)
+
     def from_host(self, array: np.ndarray) -> Any:
         return torch.from_numpy(array.copy()).to(self._device, non_blocking=True)
 
@@ -124,8 +151,10 @@ class _TorchPlace(Place):
         is_host_scalar = isinstance(home, _TorchPlace) and home.gpu is None and not array.ndim
         return array.to(self._device, non_blocking=True) if is_host_scalar else None
 
-    def fold(self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
-        return torch_autograd.fold(self, problem, extent, operands, gpu)
+    def fold(
+        self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None = None
+    ) -> Sequence[Any]:
+        return torch_autograd.fold(self, problem, extent, operands, gpu, pairs)
 
 
 @cache

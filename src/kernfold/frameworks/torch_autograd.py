@@ -14,7 +14,7 @@ from kernfold.frameworks.totals import total_to_shape
 from kernfold.problem.gradient import gradient_passes
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.tangent import tangent_pass
-from kernfold.runtime.dispatch import launch_for
+from kernfold.sparse.source import Pairs
 
 # `is_grads_batched` and `vectorize=True` use an older vmap than torch.func, which knows no custom rules.
 _is_batched_the_old_way = _functorch.is_legacy_batchedtensor
@@ -28,10 +28,14 @@ class Call:
     problem: Problem
     extent: Extent
     gpu: int | None
+    pairs: Pairs | None
+
+    def run(self, operands: Sequence[Any]) -> list[Any]:
+        return self.place.launch(self.problem, self.extent, self.gpu, self.pairs).run(operands, self.place)
 
     def mapped(self, length: int, operands: Sequence[Any], is_mapped: Sequence[bool]) -> Sequence[Any]:
         """The results for each entry along the first axis of the operands that `is_mapped` marks."""
-        return fold(self.place, self.problem, self.extent.mapped(length, is_mapped), operands, self.gpu)
+        return fold(self.place, self.problem, self.extent.mapped(length, is_mapped), operands, self.gpu, self.pairs)
 
 
 def _remember(ctx: Any, call: Call, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> list[Any]:
@@ -62,7 +66,9 @@ def _gradients(ctx: Any, sources: Sequence[Any]) -> tuple[torch.Tensor | None, .
     has_cotangent = tuple(cotangent is not None for cotangent in sources[-len(problem.results) :])
     found: dict[int, Any] = {}
     for step in gradient_passes(problem, wanted, has_cotangent, index_dtype(extent.cols)):
-        results = place.fold(step.problem, step.extent(extent), [sources[source] for source in step.sources], gpu)
+        operands = [sources[source] for source in step.sources]
+        pairs = call.pairs.T if call.pairs and step.transposed else call.pairs
+        results = place.fold(step.problem, step.extent(extent), operands, gpu, pairs)
         for (slot, is_parameter), result in zip(step.targets, results, strict=True):
             point_axes = (1,) if is_parameter else ()
             kept = extent.operand_batches[slot] + point_axes + tuple(result.shape[len(extent.batch) + is_parameter :])
@@ -80,7 +86,7 @@ class _Fold(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *operands: Any) -> tuple[torch.Tensor, ...]:
-        results = launch_for(call.problem, call.extent, call.gpu).run(operands, call.place)
+        results = call.run(operands)
         _remember(ctx, call, operands, results)
         return tuple(results)
 
@@ -109,7 +115,7 @@ class _TransformedFold(torch.autograd.Function):
 
     @staticmethod
     def forward(call: Call, *operands: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(launch_for(call.problem, call.extent, call.gpu).run([*map(_unwrapped, operands)], call.place))
+        return tuple(call.run([*map(_unwrapped, operands)]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -130,7 +136,7 @@ class _TransformedFold(torch.autograd.Function):
         if step := tangent_pass(problem, moving, index_dtype(call.extent.cols)):
             sources = [*known[:count], *map(_converted, tangents, known), *known[count:]]
             operands = [sources[source] for source in step.sources]
-            results = fold(call.place, step.problem, step.extent(call.extent), operands, call.gpu)
+            results = fold(call.place, step.problem, step.extent(call.extent), operands, call.gpu, call.pairs)
             found.update(zip(step.targets, results, strict=True))
         for position, result in enumerate(problem.results):
             if position not in found and result.differentiable and result.dtype in FLOATS:
@@ -169,7 +175,17 @@ def is_tracked(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad or _functorch.is_functorch_wrapped_tensor(tensor) or _has_tangent(tensor)
 
 
-def fold(place: Place, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None) -> Sequence[Any]:
+def without_transforms(tensor: torch.Tensor, mapped_too: bool = False) -> torch.Tensor:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor) and not mapped_too:
+            raise ValueError("vmap cannot map over what a pair set is built from. Build one set, with batch labels.")
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def fold(
+    place: Place, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None
+) -> Sequence[Any]:
     if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
         # The trace would hold the allocation of each result, but not the kernel that fills it.
         raise NotImplementedError("torch.func.linearize and make_fx cannot trace a lazy reduction. Use torch.func.jvp.")
@@ -177,13 +193,13 @@ def fold(place: Place, problem: Problem, extent: Extent, operands: Sequence[Any]
         raise NotImplementedError("torch.jit.trace cannot trace a lazy reduction. Call the function as it is.")
     arrays = [operands[slot] for slot in problem.array_slots]
     if any(map(_is_batched_the_old_way, arrays)):
-        return _fold_old_batch(Call(place, problem, extent, gpu), operands)
+        return _fold_old_batch(Call(place, problem, extent, gpu, pairs), operands)
     function: Any = _Fold
     if torch._C._are_functorch_transforms_active() or (
         forward_ad._current_level >= 0 and any(map(_has_tangent, arrays))
     ):
         function = _TransformedFold
     elif not (torch.is_grad_enabled() and any([array.requires_grad for array in arrays])):  # noqa: C419
-        return launch_for(problem, extent, gpu).run(operands, place)
-    results = function.apply(Call(place, problem.with_residuals, extent, gpu), *operands)
+        return place.launch(problem, extent, gpu, pairs).run(operands, place)
+    results = function.apply(Call(place, problem.with_residuals, extent, gpu, pairs), *operands)
     return [results[position] for position in problem.places_among_residuals]

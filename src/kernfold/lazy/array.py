@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from kernfold.formula.node import COL, Shape
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import indexing, matrices, products, reduce, shapes, terms
+from kernfold.lazy.jobs import Options
 from kernfold.lazy.methods import OVERRIDES, DenseMethods, override
 from kernfold.lazy.operators import unwrap
-from kernfold.lazy.reduce import Options
+from kernfold.lazy.restriction import described
 from kernfold.lazy.terms import Term
-from kernfold.lazy.values import delivered, dense
+from kernfold.lazy.values import delivered, dense, listed, pair_indices, pairs_of
+from kernfold.sparse.source import Pairs
+
+if TYPE_CHECKING:
+    from kernfold.lazy.pair_set import PairSet
 
 # A NumPy array or a torch tensor: the kind that went in.
 Array = Any
@@ -102,7 +107,26 @@ class LazyArray(DenseMethods):
         return (self._term.place or NUMPY).native_dtype(self._term.dtype)
 
     def __repr__(self) -> str:
-        return f"LazyArray(shape={self.shape}, dtype={self._term.dtype}, {self._term.place or NUMPY})"
+        pairs = f", on {described(self._term.pairs)}" if self._term.pairs else ""
+        return f"LazyArray(shape={self.shape}, dtype={self._term.dtype}, {self._term.place or NUMPY}{pairs})"
+
+    def on(self, pairs: PairSet) -> LazyArray:
+        """The array restricted to a set from `kf.pairs`. Other pairs are absent from every reduction and gradient."""
+        if not isinstance(own := getattr(pairs, "_pairs", None), Pairs):
+            raise TypeError(
+                f"on takes a pair set from kf.pairs, not a {type(pairs).__name__}. For a mask, use kf.where, or "
+                "kf.pairs.edges of the indices where it holds."
+            )
+        return LazyArray(terms.restricted(self._term, own))
+
+    def values(self, *, device: object = None) -> Array:
+        """On a pair set, the value of each pair, of shape (batch axes, pairs, trailing axes)."""
+        return listed(self._term, device)
+
+    def indices(self) -> tuple[Array, Array]:
+        """On a pair set, the int64 row and column of each pair, in the order of `values`."""
+        term = self._term
+        return pair_indices(pairs_of(term, ".indices()"), (term.layout.rows, term.layout.cols), term.place or NUMPY)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> LazyArray:
         """The values converted to a NumPy or torch dtype, or to one named by a string. Nothing is ever copied."""
@@ -294,7 +318,10 @@ class LazyArray(DenseMethods):
         return wrap(products.matmul(unwrap(other), self._term))
 
     def dense(self, *, device: object = None) -> Array:
-        """Every value, as an ordinary array. This alone takes memory for all pairs."""
+        """Every value, as an ordinary array. This alone takes memory for all pairs.
+
+        Pairs outside a pair set are 0, and repeated ones add up.
+        """
         return dense(self._term, device)
 
     def __reduce__(self) -> tuple[Any, ...]:

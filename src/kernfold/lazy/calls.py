@@ -11,11 +11,14 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
 from kernfold.lazy.layout import Layout
+from kernfold.lazy.pair_calls import check_data_length, warn_of_missing_shift, without_tracked_matrices
+from kernfold.lazy.restriction import check_fit, shared_pairs
 from kernfold.lazy.selection import EVERYTHING, Selection, selected_leaf
 from kernfold.lazy.terms import Step, Term
 from kernfold.lazy.translate import Part, Request, Steps, translate
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.reductions import LogSumExp
+from kernfold.sparse.source import Pairs
 
 # The steps that must be worked out before a formula can be translated.
 _DEFERRED: Final = frozenset({"softmax", "select"})
@@ -29,9 +32,10 @@ class Call(NamedTuple):
     operands: list[Any]
     gpu: int | None
     picks: tuple[int, ...] | None
+    pairs: Pairs | None = None
 
     def run(self) -> Sequence[Any]:
-        results = self.place.fold(self.problem, self.extent, self.operands, self.gpu)
+        results = self.place.fold(self.problem, self.extent, self.operands, self.gpu, self.pairs)
         return results if self.picks is None else [results[pick] for pick in self.picks]
 
 
@@ -84,7 +88,9 @@ def _rebuilt(term: Term, selection: Selection, args: list[Term], place: Place, d
         if name == "array" and frameworks.inspect(term.held) != term.info:
             raise _changed_since(term)
         return selected_leaf(term, selection, place)
-    return term if tuple(args) == term.args else Term(term.step, tuple(args), term.layout, term.dtype, term.place)
+    if tuple(args) == term.args:
+        return term
+    return Term(term.step, tuple(args), term.layout, term.dtype, term.place, term.pairs)
 
 
 def _resolved(formulas: Sequence[Term], place: Place, device: object) -> list[Term]:
@@ -133,6 +139,10 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
     """`layout` gives the batch and pair axes that the formulas broadcast to. The formulas are not complex."""
     place = place or NUMPY
     gpu = place.gpu if device is None else _chosen_gpu(place, device)
+    pairs = formulas[0].pairs if len(formulas) == 1 else shared_pairs([formula.pairs for formula in formulas])
+    if pairs:
+        check_fit(pairs, layout)
+        request = request._replace(repeats=True) if pairs.source.repeats else request
     steps, order = _flatten(formulas, place, device)
     problem, sources, picks, detached = translate(steps, request)  # type: ignore[arg-type]
     leaves = [order[source] for source in sources]
@@ -148,5 +158,14 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
     for slot in detached:
         operands[slot] = place.detached(operands[slot])
     rows, cols = (layout.rows, layout.cols) if request.pair_axis == COL else (layout.cols, layout.rows)
-    extent = Extent(layout.batch, rows, cols, tuple([leaf.layout.batch for leaf in leaves]))
-    return Call(place, problem, extent, operands, gpu, picks)
+    batches = tuple([leaf.layout.batch for leaf in leaves])
+    if pairs is None:
+        return Call(place, problem, Extent(layout.batch, rows, cols, batches), operands, gpu, picks)
+    extent = Extent(layout.batch, rows, cols, batches, pairs.length((layout.rows, layout.cols)))
+    for leaf in leaves:
+        if leaf.pairs:
+            check_data_length(leaf.pairs, extent.pairs, leaf)
+    warn_of_missing_shift(pairs, order, place)
+    pairs = pairs if request.pair_axis == COL else pairs.T
+    problem = without_tracked_matrices(problem, extent, operands, place, gpu, pairs)
+    return Call(place, problem, extent, operands, gpu, picks, pairs)

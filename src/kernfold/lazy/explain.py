@@ -5,8 +5,8 @@ from typing import Any
 
 from kernfold.lazy import products, reduce
 from kernfold.lazy.array import Array, Axis, LazyArray, either_axis
+from kernfold.lazy.jobs import Options
 from kernfold.lazy.operators import unwrap
-from kernfold.runtime.dispatch import launch_for
 from kernfold.runtime.report import describe
 
 
@@ -41,6 +41,6 @@ def explain(
         call, _ = products.product_call(term, unwrap(times), device, acc_dtype)
     else:
         names = [reduction] if isinstance(reduction, str) else reduction
-        call = reduce.first_pass(term, names, chosen, reduce.Options(device, dtype, acc_dtype, unwrap(weights), k))
-    launch = launch_for(call.problem, call.extent, call.gpu)
+        call = reduce.first_pass(term, names, chosen, Options(device, dtype, acc_dtype, unwrap(weights), k))
+    launch = call.place.launch(call.problem, call.extent, call.gpu, call.pairs)
     return describe(launch) + (f"\n\n{launch.source()}" if source else "")

@@ -9,9 +9,9 @@ from kernfold.formula.node import COL, ROW
 from kernfold.lazy import derivatives, indexing, matrices, products, shapes, terms
 from kernfold.lazy import einsum as contractions
 from kernfold.lazy.array import Array, LazyArray, either_axis, wrap
+from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import whole_number
 from kernfold.lazy.operators import unwrap
-from kernfold.lazy.reduce import Options
 
 __all__ = [
     "all",

@@ -11,6 +11,7 @@ from kernfold.formula.dtypes import COMPLEXES, INEXACT, INT64
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.layout import Layout, axis_position, trailing_axis, whole_number
+from kernfold.lazy.restriction import no_slices
 from kernfold.lazy.selection import Pick, Positions, picked, rebatched
 from kernfold.lazy.terms import Term, elementwise
 from kernfold.lazy.values import delivered, dense, main_diagonal
@@ -231,6 +232,8 @@ def getitem(term: Term, key: Any) -> Any:
     if isinstance(rows, np.ndarray) and isinstance(cols, np.ndarray):
         return _listed_pairs(term, rows, cols)
     is_array = isinstance(rows, int) or isinstance(cols, int)
+    if is_array and term.pairs:
+        raise no_slices(term.pairs, layout)
     if not is_array and col_at > row_at + 1:
         raise shapes.between_pair_axes(layout)
     has_pair_list = isinstance(rows, np.ndarray) or isinstance(cols, np.ndarray)

@@ -9,8 +9,8 @@ from kernfold.formula.matrices import LARGEST_MATRIX
 from kernfold.formula.node import COL
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import reduce, shapes, terms
+from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import axis_positions, broadcast_layouts
-from kernfold.lazy.reduce import Options
 from kernfold.lazy.span import span_of
 from kernfold.lazy.terms import Term, elementwise
 from kernfold.lazy.values import delivered, dense
@@ -96,6 +96,8 @@ def norm(term: Term, order: Any, axis: Any, keepdims: bool, device: object) -> A
     total = reduce.reduce(size, name, axis, keepdims, Options(device))
     if isinstance(total, Term):
         return terms.converted(root(total) if root else total, dtype)
+    if name == "max" and term.pairs:
+        total = total.clip(min=0)
     if root:
         total = dense(root(terms.points_term(total.reshape(-1), 0, COL)), device)
     return delivered(total, term.place or NUMPY, dtype, span.shape)

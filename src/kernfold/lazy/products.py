@@ -10,8 +10,10 @@ from kernfold.formula.node import COL, Shape
 from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.calls import Call, prepare
 from kernfold.lazy.einsum import einsum
+from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import Layout, points_layout
-from kernfold.lazy.reduce import Options, accumulating_dtype
+from kernfold.lazy.reduce import accumulating_dtype
+from kernfold.lazy.restriction import check_fit
 from kernfold.lazy.terms import Term
 from kernfold.lazy.translate import Part, Request
 from kernfold.lazy.values import delivered
@@ -48,6 +50,8 @@ def product_call(term: Term, other: Any, device: object, acc_dtype: Any, on_the_
     place, shape, dtype = info
     if term.place is not place:
         terms.shared_place(term.place, place, term.layout.shape, shape)
+    if term.pairs:
+        check_fit(term.pairs, term.layout)
     values_layout, layout = _product_layouts(term.layout, shape, on_the_left)
     if on_the_left:
         term = terms.transposed(term)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+from functools import partial
+from typing import Any, Final
 
 from kernfold.formula.dtypes import (
     BOOL,
@@ -15,18 +16,18 @@ from kernfold.formula.dtypes import (
     INTEGER_RANGE,
     ITEMSIZE,
     REALS,
-    UINT64,
     WORKING,
     complex_of,
     index_dtype,
 )
-from kernfold.formula.node import COL, ROW, Shape
+from kernfold.formula.node import COL, ROW
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.frameworks.totals import total_to_shape
-from kernfold.lazy import shapes, terms, trailing
+from kernfold.lazy import extrema, shapes, terms, trailing
 from kernfold.lazy.calls import Call, prepare
-from kernfold.lazy.layout import Layout, whole_number
+from kernfold.lazy.jobs import Job, Options, lazily, per_sample_size, regrouped
+from kernfold.lazy.layout import Layout
 from kernfold.lazy.span import Span, span_of
 from kernfold.lazy.terms import Term, elementwise
 from kernfold.lazy.translate import Part, Request
@@ -35,22 +36,6 @@ from kernfold.problem import reductions as kinds
 
 # Derivatives of a product are right to any order at so many zeros, and to this order at more.
 _ORDER_AT_ZEROS: Final = 4
-
-
-class Options(NamedTuple):
-    device: object = None
-    dtype: Any = None
-    acc_dtype: Any = None
-    weights: Any = None
-    k: Any = None
-
-
-class Job(NamedTuple):
-    """What one reduction asks of the pass over the pairs, and how it makes its result from what that returns."""
-
-    parts: list[Part]
-    formulas: list[Term]
-    finish: Callable[[Sequence[Any], Call], Any]
 
 
 def accumulating_dtype(dtype: str, acc_dtype: Any) -> str:
@@ -65,19 +50,6 @@ def accumulating_dtype(dtype: str, acc_dtype: Any) -> str:
             f"acc_dtype={asked} does not widen a sum in {dtype}. Pass '{widest}', or use dtype= to convert."
         )
     return wide if wide in COMPLEXES else WORKING[wide]
-
-
-def _lazily(term: Term, span: Span, dtype: str) -> Term:
-    return terms.converted(shapes.with_value(term, span.shape[span.layout.row_axis + 2 :]), dtype)
-
-
-def _regrouped(array: Any, span: Span, place: Place, value: Shape) -> Term:
-    """What the first pass returned, with the other reduced axes along the rows and the kept ones along the columns."""
-    shape = span.layout.reduced(span.pair_axis).with_value(value).shape
-    kept = [axis for axis in range(len(shape)) if axis not in span.axes]
-    lengths = [math.prod(shape[axis] for axis in group) for group in (span.axes, kept)]
-    array = place.permuted(array.reshape(shape), (*span.axes, *kept)).reshape(lengths)
-    return terms.stored_term(array, Layout((), lengths[0], lengths[1], ()))
 
 
 def _in_total_dtype(term: Term, name: str, options: Options) -> Term:
@@ -110,10 +82,14 @@ def _sum(name: str, term: Term, span: Span, options: Options) -> Term | Job:
     term = terms.converted(term, INT64 if dtype == BOOL else accumulating_dtype(dtype, options.acc_dtype))
     if not span.pair_axis:
         total = trailing.total(term, span.trailing)
-        return _lazily(terms.arithmetic("div", total, span.length) if name == "mean" else total, span, dtype)
+        return lazily(terms.arithmetic("div", total, span.length) if name == "mean" else total, span, dtype)
 
     def finish(total: Any, place: Place) -> Any:
-        if name == "mean":
+        if name == "mean" and term.pairs:
+            sizes = partial(per_sample_size, term.pairs, span, place, WORKING[term.dtype])
+            # A row without pairs is NaN by an addition, which leaves its derivatives 0.
+            total = total.reshape(span.shape) / sizes(lambda n: n.clip(min=1)) + sizes(lambda n: 0 / n)
+        elif name == "mean":
             total = total / span.length if span.length else total * math.nan
         return delivered(total, place, dtype, span.shape)
 
@@ -125,7 +101,7 @@ def _any_or_all(name: str, term: Term, span: Span, options: Options) -> Term | J
     found = terms.converted(term, BOOL)
     found = trailing.total(found if name == "any" else elementwise("not", found), span.trailing)
     if not span.pair_axis:
-        return _lazily(found if name == "any" else elementwise("not", found), span, BOOL)
+        return lazily(found if name == "any" else elementwise("not", found), span, BOOL)
 
     def finish(count: Any, place: Place) -> Any:
         return delivered(count != 0 if name == "any" else count == 0, place, BOOL, span.shape)
@@ -154,7 +130,7 @@ def _prod(name: str, term: Term, span: Span, options: Options) -> Term | Job:
         return _any_or_all("all", term, span, options)
     term = trailing.product(terms.widened(term), span.trailing)
     if not span.pair_axis:
-        return _lazily(term, span, dtype)
+        return lazily(term, span, dtype)
     is_complex, sums = dtype in COMPLEXES, []
     if dtype in INEXACT and terms.is_tracked(term):
         # The kernel's derivative divides by each term, so zeros are taken out and counted.
@@ -175,7 +151,7 @@ def _prod(name: str, term: Term, span: Span, options: Options) -> Term | Job:
             )
         if not span.is_one_pass:
             product = reduce(
-                _regrouped(product, span, place, term.layout.value), name, 0, False, Options(options.device)
+                regrouped(product, span, place, term.layout.value), name, 0, False, Options(options.device)
             )
         return delivered(product, place, dtype, span.shape)
 
@@ -203,13 +179,13 @@ def _logsumexp(name: str, term: Term, span: Span, options: Options) -> Term | Jo
     wide = WORKING[accumulating_dtype(dtype, options.acc_dtype)]
     score, weights = terms.converted(score, wide), weights and terms.converted(weights, wide)
     if not span.pair_axis:
-        return _lazily(trailing.logsumexp(score, span.trailing, weights), span, dtype)
+        return lazily(trailing.logsumexp(score, span.trailing, weights), span, dtype)
 
     def finish(results: Sequence[Any], call: Call) -> Any:
         if len(span.axes) == 1:
             return delivered(results[0], call.place, dtype, span.shape)
         # Totals rather than their logarithms go on: one may be 0, or negative.
-        shift, total = (_regrouped(array, span, call.place, span.layout.value) for array in results)
+        shift, total = (regrouped(array, span, call.place, span.layout.value) for array in results)
         value = reduce(shift, name, 0, False, Options(options.device, weights=total))
         if weights is not None and terms.is_tracked(weights):
             value = _summed_again(score, weights, span, call.place.detached(value), options.device)
@@ -234,89 +210,8 @@ def span_result_term(array: Any, span: Span) -> Term:
     return terms.stored_term(array, Layout(span.kept[:at], span.kept[at], span.kept[at + 1], span.kept[at + 2 :]))
 
 
-def _check_not_empty(name: str, span: Span) -> None:
-    if not span.length:
-        raise ValueError(
-            f"Cannot take {name} over an empty axis (shape {span.layout.shape}). Check that there are points."
-        )
-
-
-def _in_own_order(values: Any, dtype: str) -> Any:
-    return values ^ trailing.SIGN_BIT if dtype == UINT64 else values
-
-
-def _extremum(name: str, term: Term, span: Span, options: Options) -> Term | Job:
-    _check_not_empty(name, span)
-    if not span.pair_axis:
-        return _lazily(trailing.extremum(term, name, span.trailing), span, term.dtype)
-    formula = trailing.extremum(trailing.ordered(term, name), name, span.trailing)
-
-    def finish(results: Sequence[Any], call: Call) -> Any:
-        (best,) = results
-        if not span.is_one_pass:
-            candidates = _regrouped(best, span, call.place, formula.layout.value)
-            best = reduce(candidates, name, 0, False, Options(options.device))
-        return delivered(_in_own_order(best, term.dtype), call.place, term.dtype, span.shape)
-
-    return Job([Part(kinds.Min if name == "min" else kinds.Max)], [formula], finish)
-
-
-def _first_extremum(name: str, term: Term, span: Span, options: Options) -> Term | Job:
-    _check_not_empty(name, span)
-    if not span.pair_axis:
-        return _lazily(trailing.first_extremum(term, name, span.trailing), span, INT64)
-    kind, later = kinds.Min if name == "argmin" else kinds.Max, Options(options.device)
-
-    def finish(results: Sequence[Any], call: Call) -> Any:
-        if len(span.axes) == 1:
-            return delivered(results[0], call.place, INT64, span.shape)
-        values, along = (_regrouped(array, span, call.place, span.layout.value) for array in results)
-        best = terms.stored_term(reduce(values, name.removeprefix("arg"), 0, False, later), values.layout.reduced(ROW))
-        wins = elementwise("or", elementwise("eq", values, best), elementwise("ne", values, values))
-        # The rows run over the reduced axes before the folded one, then over the `inner` entries after it.
-        inner = math.prod(span.layout.value[axis] for axis in span.trailing)
-        flat = row = terms.index_term(values.layout.rows, ROW)
-        outer = row if inner == 1 else elementwise("floor_divide", row, inner)
-        for count, step in ((outer, (span.layout.length(span.pair_axis) - 1) * inner), (along, inner)):
-            flat = elementwise("add", flat, elementwise("mul", count, step))
-        first = reduce(elementwise("where", wins, flat, span.length), "min", 0, False, later)
-        return delivered(first, call.place, INT64, span.shape)
-
-    keep = ("index",) if len(span.axes) == 1 else ("value", "index")
-    return Job([Part(kind, keep)], [trailing.ordered(term, name)], finish)
-
-
-def _k_part(name: str, k: int) -> Part:
-    return Part(kinds.KMin if name == "kmin" else kinds.KMax, ("value", "index"), 1, k)
-
-
-def _k_extrema(name: str, term: Term, span: Span, options: Options) -> Job:
-    layout, at, k = span.layout, span.layout.row_axis, whole_number(options.k, "k")
-    if not span.pair_axis or not set(span.axes) <= {at, at + 1}:
-        raise ValueError(
-            f"Cannot take {name} over the axes {span.axes} of a lazy array of shape {layout.shape}. "
-            f"Pass axis={at} for the rows, axis={at + 1} for the columns, or both."
-        )
-    if not 1 <= k <= span.length:
-        which = "smallest" if name == "kmin" else "largest"
-        remedy = f"Choose k from 1 to {span.length}." if span.length else "Check that there are points to choose from."
-        raise ValueError(f"Cannot take the k = {k} {which} of {span.length} values (shape {layout.shape}). {remedy}")
-    each = min(k, layout.length(span.pair_axis))
-
-    def finish(results: Sequence[Any], call: Call) -> tuple[Any, Any]:
-        values, indices = results
-        if len(span.axes) == 2:
-            lists = layout._replace(rows=1, cols=layout.rows * each)
-            shape = (*layout.batch, lists.cols, *layout.value)
-            later = Options(options.device, k=k)
-            values, entries = reduce(terms.stored_term(values, lists), name, at + 1, False, later)
-            values, entries = (array.reshape((*layout.batch, k, *layout.value)) for array in (values, entries))
-            indices = entries // each * layout.cols + call.place.take_along(indices.reshape(shape), entries, at)
-        elif span.pair_axis == ROW:
-            values, indices = values.swapaxes(at, at + 1), indices.swapaxes(at, at + 1)
-        return delivered(_in_own_order(values, term.dtype), call.place, term.dtype), indices
-
-    return Job([_k_part(name, each)], [trailing.ordered(term, name)], finish)
+def _selecting(job: Callable[..., Term | Job]) -> Callable[[str, Term, Span, Options], Term | Job]:
+    return lambda *args: job(reduce, *args)
 
 
 # Each reduction, and the options that it takes besides `device`.
@@ -327,12 +222,12 @@ REDUCTIONS: Final[dict[str, tuple[Callable[[str, Term, Span, Options], Term | Jo
     "any": (_any_or_all, ()),
     "all": (_any_or_all, ()),
     "logsumexp": (_logsumexp, ("weights", "acc_dtype")),
-    "min": (_extremum, ()),
-    "max": (_extremum, ()),
-    "argmin": (_first_extremum, ()),
-    "argmax": (_first_extremum, ()),
-    "kmin": (_k_extrema, ("k",)),
-    "kmax": (_k_extrema, ("k",)),
+    "min": (_selecting(extrema.extremum), ()),
+    "max": (_selecting(extrema.extremum), ()),
+    "argmin": (_selecting(extrema.first_extremum), ()),
+    "argmax": (_selecting(extrema.first_extremum), ()),
+    "kmin": (_selecting(extrema.k_extrema), ("k",)),
+    "kmax": (_selecting(extrema.k_extrema), ("k",)),
 }
 
 
@@ -355,8 +250,11 @@ def _call(jobs: Sequence[Job], span: Span, device: object) -> Call:
 
 
 def _as_wide_as(term: Term, weights: Any) -> Term:
-    layout = term.layout if weights is None else elementwise("mul", term, weights).layout
-    return term if layout == term.layout else shapes.broadcast_to(term, layout.shape)
+    if weights is None:
+        return term
+    joint = elementwise("mul", term, weights)
+    term = term if joint.layout == term.layout else shapes.broadcast_to(term, joint.layout.shape)
+    return terms.restricted(term, joint.pairs) if joint.pairs else term
 
 
 def first_pass(term: Term, names: Sequence[str], axis: Any, options: Options) -> Call:
@@ -411,7 +309,7 @@ def k_extrema(term: Term, name: str, k: Any, axis: Any, device: object) -> tuple
     """`reduce` for "kmin" and "kmax", with a short cut for the usual case."""
     layout = term.layout
     if type(k) is type(axis) is int and term.dtype in FLOATS and axis == layout.row_axis + 1 and 1 <= k <= layout.cols:
-        values, indices = prepare([term], layout, term.place, Request(COL, (_k_part(name, k),)), device).run()
+        values, indices = prepare([term], layout, term.place, Request(COL, (extrema.k_part(name, k),)), device).run()
     else:
         values, indices = reduce(term, name, axis, False, Options(device, k=k))
     return values, indices

@@ -11,6 +11,7 @@ from kernfold.formula.node import COL, ROW, Shape
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
 from kernfold.lazy.layout import Layout
+from kernfold.lazy.restriction import no_slices
 from kernfold.lazy.terms import Term
 
 
@@ -104,7 +105,11 @@ def _selected(term: Term, selection: Selection, layout: Layout) -> Term:
 def picked(term: Term, rows: Pick, cols: Pick) -> Term:
     layout = term.layout
     selection = Selection(None if rows == range(layout.rows) else rows, None if cols == range(layout.cols) else cols)
-    return term if selection == EVERYTHING else _selected(term, selection, selection.layout(layout))
+    if selection == EVERYTHING:
+        return term
+    if term.pairs:
+        raise no_slices(term.pairs, layout)
+    return _selected(term, selection, selection.layout(layout))
 
 
 def _without_repeats(grid: np.ndarray) -> np.ndarray:
@@ -147,9 +152,13 @@ def selected_leaf(leaf: Term, selection: Selection, place: Place) -> Term:
         assert pick is not None
         scaled = terms.elementwise("mul", terms.index_term(len(pick), leaf.step[2]), pick.step if len(pick) > 1 else 1)
         return terms.elementwise("add", scaled, pick.start)
-    array = (np.asarray(leaf.held) if isinstance(leaf.held, np.ndarray) else leaf.held).reshape(leaf.layout.shape)
+    array = np.asarray(leaf.held) if isinstance(leaf.held, np.ndarray) else leaf.held
+    if not leaf.pairs:
+        array = array.reshape(leaf.layout.shape)
     for axis, pair_axis in enumerate((ROW, COL), start=leaf.layout.row_axis):
         array = _taken(place, array, axis, selection.along(pair_axis))
     if selection.batch:
         array = array[tuple(place.from_host(at.array) if at.shape else int(at.array) for at in selection.batch)]
+    if leaf.pairs:
+        return terms.data_term(*terms.as_array(array), layout.batch, layout.value, leaf.pairs)
     return terms.stored_term(array, layout)

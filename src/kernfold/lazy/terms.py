@@ -26,11 +26,13 @@ from kernfold.formula.dtypes import (
     complex_of,
     real_of,
 )
-from kernfold.formula.node import COL, COMPARISONS, ROW, Shape
+from kernfold.formula.node import COL, COMPARISONS, PAIR, ROW, Shape
 from kernfold.formula.ops import OPS, Takes
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
 from kernfold.lazy.layout import Layout, broadcast_layouts, broadcast_pairs, plain_layout, points_layout, whole_number
+from kernfold.lazy.restriction import check_fit, shared_pairs
+from kernfold.sparse.source import Pairs
 
 # The operation, the dtype that it computes in, and its attribute: all that generated code depends on.
 Step = tuple[str, str, Any]
@@ -51,10 +53,14 @@ _SIGNLESS: Final = frozenset({"add", "sub", "mul", "neg", "eq", "ne", "and", "or
 
 
 class Term:
-    """`held` is the number or the array of a leaf, and `info` what the array was like when it was taken."""
+    """`held` is the number or the array of a leaf, and `info` what the array was like when it was taken.
 
-    __slots__ = ("args", "dtype", "held", "info", "is_weak", "laid_along", "layout", "place", "step")
+    It is on the `pairs` given, or else on those of its arguments.
+    """
 
+    __slots__ = ("args", "dtype", "held", "info", "is_weak", "laid_along", "layout", "pairs", "place", "step")
+
+    pairs: Pairs | None
     held: Any
     info: ArrayInfo
     # Set on points: their layout does not show the pair axis if there is only one of them.
@@ -62,8 +68,57 @@ class Term:
     # Set by `_has_default_float`, which would otherwise walk a long formula many times.
     is_weak: bool
 
-    def __init__(self, step: Step, args: tuple[Term, ...], layout: Layout, dtype: str, place: Place | None) -> None:
+    def __init__(
+        self,
+        step: Step,
+        args: tuple[Term, ...],
+        layout: Layout,
+        dtype: str,
+        place: Place | None,
+        pairs: Pairs | None = None,
+    ) -> None:
         self.step, self.args, self.layout, self.dtype, self.place = step, args, layout, dtype, place
+        for arg in args:
+            if arg.pairs is not None and pairs is None:
+                pairs = _inherited_pairs(step[0], args, layout)
+        self.pairs = pairs
+
+
+def _inherited_pairs(name: str, args: Sequence[Term], layout: Layout) -> Pairs:
+    pairs = shared_pairs([arg.pairs for arg in args])
+    assert pairs
+    if name == "transpose":
+        return pairs.T
+    for arg in args:
+        if arg.pairs and arg.layout[1:3] != layout[1:3]:
+            check_fit(pairs, layout, may_grow=True)
+            if any(each.step[0] == "softmax" and each.pairs for each in walk(arg)):
+                raise ValueError(
+                    f"Cannot broadcast a softmax on a pair set from the shape {arg.layout.shape} to {layout.shape}. "
+                    "Build the set with shape=(M, N)."
+                )
+    return pairs
+
+
+def restricted(term: Term, pairs: Pairs) -> Term:
+    shared_pairs([term.pairs, pairs])
+    layout = term.layout
+    if shape := pairs.source.shape:
+        rows, cols = (own if own != 1 else new for own, new in zip(layout[1:3], pairs.oriented(shape), strict=True))
+        layout = Layout(layout.batch, rows, cols, layout.value)
+    check_fit(pairs, layout, may_grow=True)
+    if term.pairs:
+        return term
+    return Term(("cast", term.dtype, None), (term,), layout, term.dtype, term.place, pairs)
+
+
+def data_term(array: Any, info: ArrayInfo, batch: Shape, value: Shape, pairs: Pairs) -> Term:
+    """An array of shape (batch axes, pairs of the set, trailing axes)."""
+    place, _, dtype = info
+    layout = Layout(batch, *pairs.oriented(pairs.source.shape or (1, 1)), value)
+    term = Term(("array", dtype, ((PAIR,), value)), (), layout, dtype, place, pairs)
+    term.held, term.info = array, info
+    return term
 
 
 def array_term(array: Any, info: ArrayInfo, layout: Layout) -> Term:
@@ -277,7 +332,7 @@ def _lead(operands: Sequence[Any]) -> Term:
     lazy = [operand for operand in operands if isinstance(operand, Term)]
     lead = next((term for term in lazy if term.place is not None), lazy[0])
     if lead.place is None and (info := next(filter(None, map(frameworks.inspect, operands)), None)):
-        return Term(lead.step, lead.args, lead.layout, lead.dtype, info[0])
+        return Term(lead.step, lead.args, lead.layout, lead.dtype, info[0], lead.pairs)
     return lead
 
 

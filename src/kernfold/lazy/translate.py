@@ -6,11 +6,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kernfold.formula import node as graph
-from kernfold.formula.node import COL, PAIR, ROW, Node
+from kernfold.formula.node import COL, ROW, Node
 from kernfold.lazy.lowering import Lowered, lower
 from kernfold.lazy.terms import Step
 from kernfold.problem.problem import Problem, pose
-from kernfold.problem.reductions import KMin, Reduction
+from kernfold.problem.reductions import KMin, Reduction, Selection
 
 # Each step is followed by the positions, among the steps, of its arguments. The reductions' formulas come first.
 Steps = tuple[Step | int, ...]
@@ -26,11 +26,12 @@ class Part(NamedTuple):
 
 
 class Request(NamedTuple):
-    """With `diagonal`, the column of each pair is its row."""
+    """With `diagonal`, the column of each pair is its row. With `repeats`, a row may have a column twice."""
 
     pair_axis: int
     parts: tuple[Part, ...]
     diagonal: bool = False
+    repeats: bool = False
 
 
 class Translation(NamedTuple):
@@ -48,8 +49,8 @@ class Translation(NamedTuple):
 def _turned(step: Step) -> Step:
     name, dtype, attr = step
     if name == "array":
-        return name, dtype, (tuple(PAIR - axis for axis in attr[0]), attr[1])
-    return (name, dtype, PAIR - attr) if name == "index" else step
+        return name, dtype, (tuple(map(graph.turned, attr[0])), attr[1])
+    return (name, dtype, graph.turned(attr)) if name == "index" else step
 
 
 def _formulas(steps: Steps, count: int, turned: bool) -> list[Node]:
@@ -104,6 +105,8 @@ def translate(steps: Steps, request: Request) -> Translation:
     for kind, keep, count, k in request.parts:
         own = tuple(next(remaining) for _ in range(count))
         reductions.append(kind(own, keep, k) if issubclass(kind, KMin) else kind(own, keep))
+        if request.repeats and isinstance(reductions[-1], Selection):
+            reductions[-1] = replace(reductions[-1], repeats=True)
     reductions, picks = _shared(reductions)
     problem, slots = pose(reductions)
     reached = {node.attr[0] for node in graph.walk(formulas, lambda node: node.op != "detach") if node.op == "array"}

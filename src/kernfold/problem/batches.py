@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from kernfold.formula.node import ROW
 from kernfold.problem.problem import Extent, Problem
 
 
@@ -18,9 +17,7 @@ def merged_batch_axes(problem: Problem, extent: Extent) -> BatchAxes:
     """The fewest axes that describe the batch: neighbours merge when the same operands are broadcast along both."""
     leaves = [problem.operands[slot] for slot in problem.array_slots]
     shapes = [extent.operand_batches[slot] for slot in problem.array_slots]
-    steps = [
-        leaf.size * math.prod(extent.rows if axis == ROW else extent.cols for axis in leaf.attr[1]) for leaf in leaves
-    ]
+    steps = [leaf.size * math.prod(map(extent.length, leaf.attr[1])) for leaf in leaves]
     merged = BatchAxes([], [])
     previous: list[bool] | None = None
     for back, length in enumerate(reversed(extent.batch), start=1):

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kernfold.formula import node as graph
-from kernfold.formula.node import COL, ROW, Node
+from kernfold.formula.node import COL, PAIR, ROW, Node
 from kernfold.formula.reverse import Adjoint, Seed, adjoints
 from kernfold.problem.problem import Extent, Problem, pose, rewritten
-from kernfold.problem.reductions import PairGradient, Reduction, Sum
+from kernfold.problem.reductions import PairGradient, Reduction, Sum, ValuesGradient
 
 
 class Target(NamedTuple):
@@ -30,7 +30,7 @@ class GradientPass(NamedTuple):
         known = forward.operand_batches
         batches = tuple(known[source] if source < len(known) else forward.batch for source in self.sources)
         rows, cols = (forward.cols, forward.rows) if self.transposed else (forward.rows, forward.cols)
-        return Extent(forward.batch, rows, cols, batches)
+        return Extent(forward.batch, rows, cols, batches, forward.pairs)
 
 
 def _seeds(problem: Problem, has_cotangent: Sequence[bool], index_dtype: str) -> list[Seed]:
@@ -46,8 +46,9 @@ def _seeds(problem: Problem, has_cotangent: Sequence[bool], index_dtype: str) ->
 
 
 def _reduction(leaf: Node, adjoint: Adjoint) -> Reduction:
-    if len(leaf.attr[1]) == 2:
-        return PairGradient((adjoint.joined().term(leaf.shape, leaf.dtype),))
+    if leaf.depends == PAIR:
+        kind = ValuesGradient if leaf.attr[1] == (PAIR,) else PairGradient
+        return kind((adjoint.joined().term(leaf.shape, leaf.dtype),))
     term = adjoint.term(leaf.shape, leaf.dtype)
     return Sum((term,) if adjoint.outer is None else (term, adjoint.outer))
 
@@ -61,8 +62,8 @@ def gradient_passes(
     for leaf in problem.leaves:
         slot, axes = leaf.attr[:2]
         if slot in wanted:
-            by_last_axis[axes[-1] if axes else 0].append(leaf)
-    # Parameters can be summed in either order, so they join a pass that runs anyway.
+            by_last_axis[axes[-1] if axes and axes != (PAIR,) else 0].append(leaf)
+    # Either order serves parameters and the data of a pair set, so they join a pass that runs anyway.
     by_last_axis[COL if by_last_axis[COL] and not by_last_axis[ROW] else ROW] += by_last_axis[0]
 
     seeds = _seeds(problem, has_cotangent, index_dtype)

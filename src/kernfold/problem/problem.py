@@ -7,20 +7,27 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from kernfold.formula import node as graph
-from kernfold.formula.node import ROW, Node, Shape
+from kernfold.formula.node import COL, PAIR, ROW, Node, Shape
 from kernfold.problem.reductions import Reduction, Result
 
 
 class Extent(NamedTuple):
-    """`operand_batches` holds the batch shape of each operand; they broadcast to `batch`."""
+    """`operand_batches` holds the batch shape of each operand; they broadcast to `batch`.
+
+    `pairs` counts the pairs of the pair set, if there is one.
+    """
 
     batch: Shape
     rows: int
     cols: int
     operand_batches: tuple[Shape, ...]
+    pairs: int = 0
+
+    def length(self, axis: int) -> int:
+        return self.rows if axis == ROW else self.cols if axis == COL else self.pairs
 
     def shape_of(self, result: Result) -> Shape:
-        return (*self.batch, *(self.rows if axis == ROW else self.cols for axis in result.axes), *result.shape)
+        return (*self.batch, *map(self.length, result.axes), *result.shape)
 
     def mapped(self, length: int, is_mapped: Sequence[bool]) -> Extent:
         """With a new first batch axis, which only the operands that `is_mapped` marks have."""
@@ -28,7 +35,7 @@ class Extent(NamedTuple):
             (length, *(1,) * (len(self.batch) - len(batch)), *batch) if mapped else batch
             for batch, mapped in zip(self.operand_batches, is_mapped, strict=True)
         )
-        return Extent((length, *self.batch), self.rows, self.cols, batches)
+        return self._replace(batch=(length, *self.batch), operand_batches=batches)
 
 
 class Problem:
@@ -43,6 +50,17 @@ class Problem:
         self.array_slots = tuple(slot for slot, leaf in enumerate(self.operands) if leaf.op == "array")
         self.results = tuple(reduction.offers()[name] for reduction in reductions for name in reduction.keep)
         self.is_residual = tuple(name in reduction.residuals for reduction in reductions for name in reduction.keep)
+
+    @cached_property
+    def numbers_pairs(self) -> bool:
+        """Whether it needs the place of each pair in its pair set."""
+        nodes = graph.walk(formula for reduction in self.reductions for formula in reduction.formulas)
+        return (
+            graph.index(PAIR) in nodes
+            or any(leaf.attr[1] == (PAIR,) for leaf in self.leaves)
+            or any(result.axes == (PAIR,) for result in self.results)
+            or any("pair" in reduction.keep for reduction in self.reductions)
+        )
 
     @cached_property
     def with_residuals(self) -> Problem:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Final, NamedTuple, Self
 
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import FLOATS, INT64, LARGEST
-from kernfold.formula.node import COL, ROW, Axes, Node, Shape, apply
+from kernfold.formula.node import COL, PAIR, ROW, Axes, Node, Shape, apply
 from kernfold.formula.reverse import Seed
 
 Named = Mapping[str, Node]
@@ -149,6 +149,21 @@ class PairGradient(Dense):
     exact = False
 
 
+class Values(Dense):
+    """The value of each pair of a pair set, in the order of the set."""
+
+    name = "values"
+
+    def offers(self) -> dict[str, Result]:
+        return {"value": super().offers()["value"]._replace(axes=(PAIR,))}
+
+
+class ValuesGradient(Values):
+    """As `PairGradient`, for the data of a pair set."""
+
+    exact = False
+
+
 def _is_idle(rate: Node, total: Node) -> Node:
     """Whether a row has no weight and no cotangent. Its 0 / 0 must not reach the gradients that rows share."""
     return apply("and", apply("eq", rate, 0), apply("eq", total, 0))
@@ -241,32 +256,42 @@ class SoftmaxSum(LogSumExp):
         return [Seed(values, [weight]), Seed(score, [weight, values - results["value"]])]
 
 
-def _picked(index: Node, index_dtype: str) -> Node:
-    return apply("eq", graph.cast(index, index_dtype), graph.cast(graph.index(COL), index_dtype))
-
-
+@dataclass(frozen=True)
 class Selection(Reduction):
-    """A reduction that picks pairs. The cotangent goes to the pairs picked and to no other."""
+    """A reduction that picks pairs. The cotangent goes to the pairs picked and to no other.
 
-    residuals = ("index",)
+    If a row `repeats` columns, a pair is known by its place in the pair set.
+    """
+
+    repeats: bool = field(default=False, kw_only=True)
+
     exact = True
+
+    @property
+    def residuals(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("pair",) if self.repeats else ("index",)
+
+    def _picked(self, results: Named, index_dtype: str) -> Node:
+        if self.repeats:
+            return apply("eq", results["pair"], graph.index(PAIR))
+        return apply("eq", graph.cast(results["index"], index_dtype), graph.cast(graph.index(COL), index_dtype))
 
     @property
     def result_shape(self) -> Shape:
         return self.formulas[0].shape
 
     def offers(self) -> dict[str, Result]:
-        shape = self.result_shape
-        return {"value": Result(shape, self.formulas[0].dtype), "index": Result(shape, INT64, differentiable=False)}
+        position = Result(self.result_shape, INT64, differentiable=False)
+        return {"value": Result(self.result_shape, self.formulas[0].dtype), "index": position, "pair": position}
 
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         (score,) = self.formulas
-        picked = _picked(results["index"], index_dtype)
+        picked = self._picked(results, index_dtype)
         rate = graph.total_to(apply("where", picked, cotangents["value"], 0), score.shape)
         return [Seed(score, [rate], guard=graph.total_to(picked, score.shape))]
 
     def slopes(self, name: str, results: Named, index_dtype: str) -> list[Seed]:
-        return [Seed(self.formulas[0], [], _picked(results["index"], index_dtype))]
+        return [Seed(self.formulas[0], [], self._picked(results, index_dtype))]
 
 
 class Min(Selection):

@@ -1,5 +1,6 @@
 """Launches on the CPU."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from kernfold.backends.cpu import jit, maths, printer
@@ -8,8 +9,9 @@ from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
-from kernfold.runtime.threads import run_tasks, threads_for
-from kernfold.schedule.body import body_of
+from kernfold.runtime.steps import Route
+from kernfold.runtime.threads import Entry, run_tasks, threads_for
+from kernfold.schedule.ir import Kernel
 from kernfold.schedule.nest import Program, build_program
 from kernfold.schedule.plan import Schedule
 
@@ -19,23 +21,29 @@ def generate(problem: Problem, schedule: Schedule, target: CpuTarget) -> tuple[P
     return program, printer.print_module(program.kernels, target)
 
 
+def _compiled(source: str, names: Sequence[str], target: CpuTarget) -> list[Entry]:
+    toolchain = f"{jit.VERSION} {jit.SETTINGS} {target!r}"
+    code = disk_cache.compiled(source, toolchain, lambda: jit.compile_object(source, target))
+    return jit.load(code, names, target)
+
+
+def load_kernel(kernel: Kernel) -> Entry:
+    return _compiled(printer.print_module([kernel], host_target()), [kernel.name], host_target())[0]
+
+
 @lru_cache(maxsize=512)
 def _loaded(problem: Problem, schedule: Schedule, target: CpuTarget) -> Loaded:
     program, source = generate(problem, schedule, target)
-    toolchain = f"{jit.VERSION} {jit.SETTINGS} {target!r}"
-    code = disk_cache.compiled(source, toolchain, lambda: jit.compile_object(source, target))
-    entries = jit.load(code, [kernel.name for kernel in program.kernels], target)
-    return Loaded(entries, program.scratch_bytes, program.record_bytes)
+    return Loaded.of(_compiled(source, [kernel.name for kernel in program.kernels], target), program)
 
 
 class CpuLaunch(Launch):
-    def __init__(self, problem: Problem, extent: Extent) -> None:
+    def __init__(self, problem: Problem, extent: Extent, route: Route | None) -> None:
         self._target = host_target()
-        super().__init__(problem, extent, self._target.unit)
-        self._task_costs = (self.plan.task_cost, 100 + 10 * self.plan.splits * body_of(problem).result_words)
+        super().__init__(problem, extent, self._target.unit, route)
 
     def describe_device(self) -> str:
-        threads = threads_for(self.plan.tasks, self.plan.task_cost)
+        threads = threads_for(*self.steps()[0][0][:2])
         return f"CPU ({self._target}), {f'{threads} threads' if threads > 1 else 'in the calling thread'}"
 
     def source(self) -> str:
@@ -45,5 +53,5 @@ class CpuLaunch(Launch):
         return _loaded(self.problem, self.plan.schedule, self._target)
 
     def _execute(self, arguments: bytes, memory: Memory, arrays: object) -> None:
-        for (entry, tasks, scratch_bytes), cost in zip(self._kernels, self._task_costs, strict=False):
-            run_tasks(entry, arguments, tasks, cost, arrays, scratch_bytes)
+        for entry, tasks, cost, scratch_bytes, size_words in self._ready:
+            run_tasks(entry, size_words + arguments, tasks, cost, arrays, scratch_bytes)

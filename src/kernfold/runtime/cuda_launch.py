@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, Final, NamedTuple
 
@@ -14,7 +14,9 @@ from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
+from kernfold.runtime.steps import Route
 from kernfold.schedule.arguments import with_scratch
+from kernfold.schedule.ir import Kernel
 from kernfold.schedule.nest import Program, build_program
 from kernfold.schedule.plan import Multiprocessors, Schedule, gpu_workers
 
@@ -37,17 +39,31 @@ def _module(cubin: bytes, names: tuple[str, ...], device: driver.Device) -> list
         return device.load(cubin, names)
 
 
-@lru_cache(maxsize=512)
-def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
+def _compiled(source: str, names: Sequence[str], device: driver.Device) -> list[Any]:
     if nvrtc.release()[0] > driver.release()[0]:
         raise CudaUnavailableError(
             f"The NVIDIA driver serves CUDA {driver.release()[0]} and cannot run code from {nvrtc.version()}. "
             "Update it, or install kernfold with its cuda12 extra in place of cuda13."
         )
+    return _module(cubin_for(source, device.architecture), tuple(names), device)
+
+
+def load_kernel(kernel: Kernel, gpu: int) -> Callable[[int, int, bytes], None]:
+    """A function that queues so many tasks of the kernel on a stream, with those arguments."""
+    device = driver.device(gpu)
+    (function,) = _compiled(printer.print_module([kernel]), [kernel.name], device)
+
+    def queue(tasks: int, stream: int, arguments: bytes) -> None:
+        with device:
+            device.launch(function, tasks, kernel.lanes, stream, arguments)
+
+    return queue
+
+
+@lru_cache(maxsize=512)
+def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
     program, source = generate(problem, schedule)
-    cubin = cubin_for(source, device.architecture)
-    kernels = _module(cubin, tuple(kernel.name for kernel in program.kernels), device)
-    return Loaded(kernels, program.scratch_bytes, program.record_bytes)
+    return Loaded.of(_compiled(source, [kernel.name for kernel in program.kernels], device), program)
 
 
 class _Buffer(NamedTuple):
@@ -73,6 +89,8 @@ class _DriverMemory:
         self._device.upload(buffer.address, self._host.address(array), buffer.size, self.stream())
         return buffer
 
+    aligned = packed
+
     def empty(self, shape: Shape, dtype: str) -> _Buffer:
         return self._allocate(math.prod(shape) * ITEMSIZE[dtype])
 
@@ -88,10 +106,10 @@ class _DriverMemory:
 
 
 class CudaLaunch(Launch):
-    def __init__(self, problem: Problem, extent: Extent, gpu: int) -> None:
+    def __init__(self, problem: Problem, extent: Extent, gpu: int, route: Route | None) -> None:
         self._gpu, self._device = gpu, driver.device(gpu)
-        super().__init__(problem, extent, Multiprocessors(self._device.multiprocessors))
-        if self.plan.tasks > _MOST_BLOCKS:
+        super().__init__(problem, extent, Multiprocessors(self._device.multiprocessors), route)
+        if self.steps()[0][0].tasks > _MOST_BLOCKS:
             raise ValueError(f"A batch of shape {extent.batch} is more than one GPU launch takes. Reduce it in parts.")
 
     def describe_device(self) -> str:
@@ -107,8 +125,8 @@ class CudaLaunch(Launch):
         """Temporary arrays may be dropped at once: the framework reuses memory only in stream order."""
         device, stream, lanes = self._device, memory.stream(), self.plan.schedule.lanes
         with device:
-            for kernel, tasks, scratch_bytes in self._kernels:
-                blocks, words = tasks, arguments
+            for kernel, tasks, _, scratch_bytes, size_words in self._ready:
+                blocks, words = tasks, size_words + arguments
                 if scratch_bytes:
                     blocks = min(tasks, gpu_workers(device.multiprocessors, lanes, scratch_bytes))
                     scratch = memory.empty((blocks * scratch_bytes // 8,), "int64")

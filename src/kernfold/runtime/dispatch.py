@@ -4,14 +4,18 @@ from functools import lru_cache
 
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.launch import Launch
+from kernfold.runtime.steps import Route
 
 
-@lru_cache(maxsize=2048)
-def launch_for(problem: Problem, extent: Extent, gpu: int | None) -> Launch:
+def new_launch(problem: Problem, extent: Extent, gpu: int | None, route: Route | None = None) -> Launch:
     if gpu is None:
         from kernfold.runtime.cpu_launch import CpuLaunch
 
-        return CpuLaunch(problem, extent)
+        return CpuLaunch(problem, extent, route)
     from kernfold.runtime.cuda_launch import CudaLaunch
 
-    return CudaLaunch(problem, extent, gpu)
+    return CudaLaunch(problem, extent, gpu, route)
+
+
+# For all pairs. A pair set keeps its own launches, whose tables go when it does.
+launch_for = lru_cache(maxsize=2048)(new_launch)

@@ -14,6 +14,9 @@ class Memory(Protocol):
     def packed(self, array: Any) -> Any:
         """The array, or a copy of it, that is C-contiguous, aligned and in native byte order."""
 
+    def aligned(self, array: Any) -> Any:
+        """`packed`, and on a GPU at an address from which a lane can load a whole group."""
+
     def empty(self, shape: Shape, dtype: str) -> Any: ...
 
     def address(self, array: Any) -> int: ...

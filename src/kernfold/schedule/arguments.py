@@ -1,17 +1,21 @@
-"""The 64-bit words that a kernel receives: sizes, then batch axes, operands, results, workspace and scratch."""
+"""The 64-bit words that a kernel receives: sizes, batch axes, tables, operands, results, workspace and scratch."""
 
 import struct
+from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import FLOATS
 from kernfold.problem.batches import merged_batch_axes
 from kernfold.problem.problem import Extent, Problem
-from kernfold.schedule.plan import Plan
+from kernfold.schedule.plan import Schedule
 
-_SCRATCH_WORDS: Final = struct.Struct("=Qq")
+SCRATCH_WORDS: Final = struct.Struct("=Qq")
+
+# What describes a pair set to a kernel. The modules of `schedule.walks` say what each holds.
+TABLES: Final = ("lanes", "turns", "columns", "numbers", "tasks", "ranges", "row_order", "col_order", "offsets")
 
 
-class Sizes(NamedTuple):
+class DenseSizes(NamedTuple):
     rows: int
     cols: int
     batches: int
@@ -20,38 +24,62 @@ class Sizes(NamedTuple):
     span: int
 
 
+class StageSizes(NamedTuple):
+    """Of one launch over a pair set. Tasks and records are counted within one batch."""
+
+    rows: int
+    cols: int
+    batches: int
+    pairs: int
+    lowest: int  # of column less row, in a band
+    highest: int
+    records: int
+    spare_record: int  # the first that no later launch reads
+    first_task: int  # in the tables, which all launches share
+    saving: int  # the first so many tasks leave partial results,
+    first_record: int  # in the records from this one on
+    stride: int  # between the lanes whose records a lane merges
+
+
 class ArgumentLayout:
-    def __init__(self, problem: Problem, batch_rank: int) -> None:
+    def __init__(self, problem: Problem, schedule: Schedule) -> None:
         self._problem = problem
+        self._sizes: tuple[str, ...] = (StageSizes if schedule.walk else DenseSizes)._fields
+        self._tables: tuple[str, ...] = TABLES if schedule.walk else ()
         self._words_per_axis = 1 + len(problem.array_slots)
-        self.first_operand = self.batch_length(batch_rank)
+        self._first_table = self.batch_length(schedule.batch_rank)
+        self.first_operand = self._first_table + len(self._tables)
         self.first_result = self.first_operand + len(problem.operands)
         self.workspace = self.first_result + len(problem.results)
-        self.count = self.workspace + 1 + _SCRATCH_WORDS.size // 8
+        self.count = self.workspace + 1 + SCRATCH_WORDS.size // 8
 
     def size(self, name: str) -> int:
-        return Sizes._fields.index(name)
+        return self._sizes.index(name)
 
     def batch_length(self, axis: int) -> int:
         """The word of an axis's length. The strides of the array operands follow it."""
-        return len(Sizes._fields) + axis * self._words_per_axis
+        return len(self._sizes) + axis * self._words_per_axis
 
-    def fixed_words(self, extent: Extent, plan: Plan) -> bytes:
-        """The words before the operands, which are the same for every call of this extent."""
-        words = [*Sizes(extent.rows, extent.cols, plan.batches, plan.row_blocks, plan.splits, plan.span)]
+    def table(self, name: str) -> int:
+        return self._first_table + self._tables.index(name)
+
+    def size_words(self, extent: Extent, sizes: DenseSizes | StageSizes) -> bytes:
+        """The words before the tables, which are the same for every call of this extent."""
+        words = [*sizes]
         for length, strides in zip(*merged_batch_axes(self._problem, extent), strict=True):
             words += [length, *strides]
         return struct.pack(f"={len(words)}q", *words)
 
+    def table_words(self, addresses: Mapping[str, int]) -> bytes:
+        return struct.pack(f"={len(self._tables)}Q", *(addresses.get(name, 0) for name in self._tables))
+
     def packer(self) -> struct.Struct:
-        """Packs the fixed words, then each operand as an address or a number, then the remaining addresses."""
+        """Packs each operand as an address or a number, then the remaining addresses."""
         operands = "".join(
             "Q" if leaf.op == "array" else "d" if leaf.dtype in FLOATS else "q" for leaf in self._problem.operands
         )
-        return struct.Struct(
-            f"={8 * self.first_operand}s{operands}{len(self._problem.results) + 1}Q{_SCRATCH_WORDS.size}x"
-        )
+        return struct.Struct(f"={operands}{len(self._problem.results) + 1}Q{SCRATCH_WORDS.size}x")
 
 
 def with_scratch(arguments: bytes, address: int, tasks: int) -> bytes:
-    return arguments[: -_SCRATCH_WORDS.size] + _SCRATCH_WORDS.pack(address, tasks)
+    return arguments[: -SCRATCH_WORDS.size] + SCRATCH_WORDS.pack(address, tasks)

@@ -1,10 +1,14 @@
 """A sum whose error does not grow with its length."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 from kernfold.formula.dtypes import BOOL, FLOATS
 from kernfold.schedule.ir import Cell, NewCell, Value
+
+# For each term, the lanes on which it counts. Empty if all terms count on all lanes.
+Masks = Sequence[Value]
 
 
 class CompensatedSum:
@@ -18,8 +22,8 @@ class CompensatedSum:
     def add(self, term: Value) -> None:
         self._recent.set(self._recent.get() + term)
 
-    def add_products(self, pairs: Iterable[tuple[Value, Value]]) -> None:
-        self._recent.set(plus_products(self._recent.get(), pairs))
+    def add_products(self, pairs: Iterable[tuple[Value, Value]], masks: Masks = ()) -> None:
+        self._recent.set(plus_products(self._recent.get(), pairs, masks))
 
     def settle(self) -> None:
         if self._settled:
@@ -37,12 +41,15 @@ class CompensatedSum:
         return self._settled.get() + self._recent.get() if self._settled else self._recent.get()
 
 
-def plus_products(total: Value, pairs: Iterable[tuple[Value, Value]]) -> Value:
-    for term, factor in pairs:
+def plus_products(total: Value, pairs: Iterable[tuple[Value, Value]], masks: Masks = ()) -> Value:
+    for (term, factor), mask in zip(pairs, masks or repeat(None), strict=False):
+        before = total
         if total.dtype == BOOL:
             total |= term & factor
         elif not factor.ref.name and factor.ref.constant == 1:
             total += term
         else:
             total = term.fma(factor, total) if total.dtype in FLOATS else term * factor + total
+        if mask:
+            total = mask.where(total, before)
     return total

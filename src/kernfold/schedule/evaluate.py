@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Final, NamedTuple
 
-from kernfold.formula.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, LARGEST
+from kernfold.formula.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE, LARGEST
 from kernfold.formula.loops import Counter, Nest, loop_body
 from kernfold.formula.node import COL, LOOPS, PAIR, Node
 from kernfold.schedule.compensated import CompensatedSum
-from kernfold.schedule.ir import Cell, Value
+from kernfold.schedule.ir import GROUP_BYTES, Cell, Value
 from kernfold.schedule.storage import widened
-from kernfold.schedule.task import Slots, Task
+from kernfold.schedule.task import Pair, Slots, Task
 
 # Terms of a sum over a wide axis that are added plainly before a compensated step.
 _CHAIN: Final = 16
@@ -23,7 +23,7 @@ class Scope(NamedTuple):
     """The values at one column, the `ahead`-th of those that are evaluated together."""
 
     known: dict[Node, Value]
-    column: Value | None = None
+    pair: Pair | None = None
     ahead: int = 0
 
 
@@ -46,8 +46,8 @@ class Evaluator:
         self._task, self._builder = task, task.builder
         self._places: dict[tuple[Node, int], int] = {}
 
-    def new_scope(self, known: Mapping[Node, Value], column: Value | None = None, ahead: int = 0) -> Scope:
-        return Scope(dict(known), column, ahead)
+    def new_scope(self, known: Mapping[Node, Value], pair: Pair | None = None, ahead: int = 0) -> Scope:
+        return Scope(dict(known), pair, ahead)
 
     def evaluate(self, nodes: Sequence[Node], scopes: Sequence[Scope]) -> None:
         """Add the values of `nodes`, whose arguments are known or come earlier, to each scope."""
@@ -80,13 +80,9 @@ class Evaluator:
             word = task.layout.first_operand + node.attr[0]
             return b.argument(word, FLOAT64 if node.dtype in FLOATS else INT64).cast(node.dtype)
         if op == "index":
-            return scope.column if node.attr == COL and scope.column is not None else task.row
+            return task.index(node.attr, scope.pair)
         if op in ("element", "element_at"):
-            slot, axes, component, width = node.attr
-            if (slot, axes) not in points:
-                points[slot, axes] = task.point(slot, axes, width, scope.column)
-            point = points[slot, axes].advance(args[0]) if args else points[slot, axes]
-            return widened(point.load(component, never_written=bool(args)), task.stored_dtype(slot))
+            return widened(self._element(node, args, scope, points), task.stored_dtype(node.attr.slot))
         if op == "read":
             value = Slots(args[0], task.own_rows).get(args[1] if args[1].ref.name else int(args[1].ref.constant))
             return self._same_on_all_lanes(node, value.cast(node.dtype))
@@ -97,6 +93,23 @@ class Evaluator:
         if op in ("cast", "rounded"):
             return args[0].cast(node.dtype)
         return b.op(op, *args)
+
+    def _element(self, node: Node, args: Sequence[Value], scope: Scope, points: dict[object, Value]) -> Value:
+        task, (slot, axes, component, width) = self._task, node.attr
+        if (slot, axes) not in points:
+            points[slot, axes] = task.point(slot, axes, width, scope.pair)
+        point = points[slot, axes].advance(args[0]) if args else points[slot, axes]
+        if task.schedule.walk is None:
+            return point.load(component, never_written=bool(args))
+        # In a pair set, lanes that read different points are the rule.
+        group = GROUP_BYTES // ITEMSIZE[node.dtype]
+        is_whole = point.dtype[1:] in FLOATS and not width % group and not task.schedule.lanes % group
+        if args or not is_whole or not point.ref.varying:
+            return point.gather(component)
+        if (slot, axes, component) not in points:
+            first = component - component % group
+            points.update(((slot, axes, at), each) for at, each in enumerate(point.gather_group(first), first))
+        return points[slot, axes, component]
 
     @staticmethod
     def _same_on_all_lanes(node: Node, value: Value) -> Value:

@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, Protocol, TypeVar
 
-from kernfold.formula.dtypes import BOOL, INT32, INT64, as_python
+from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE, as_python
 from kernfold.formula.node import COMPARISONS
 
 # Integers that exist in memory alone. Loading one gives an int32.
 SMALL_INTEGERS: Final = frozenset({"int8", "uint8", "int16", "uint16"})
-
+# The widest load of one lane.
+GROUP_BYTES: Final = 16
 
 Built = TypeVar("Built")
 
@@ -187,9 +188,22 @@ class Value:
     def advance(self, elements: Value) -> Value:
         return self.builder.define("advance", (self, elements), self.dtype)
 
+    @property
+    def _loaded_dtype(self) -> str:
+        return INT32 if self.dtype[1:] in SMALL_INTEGERS else self.dtype[1:]
+
     def load(self, offset: int = 0, never_written: bool = False) -> Value:
-        op, target = "load_input" if never_written else "load", self.dtype[1:]
-        return self.builder.define(op, (self,), INT32 if target in SMALL_INTEGERS else target, attr=offset)
+        return self.builder.define("load_input" if never_written else "load", (self,), self._loaded_dtype, attr=offset)
+
+    def gather(self, offset: int = 0) -> Value:
+        """`load`, from memory that is never written, in the form for an inner loop."""
+        return self.builder.define("gather", (self,), self._loaded_dtype, attr=offset)
+
+    def gather_group(self, offset: int) -> list[Value]:
+        """`gather` of `GROUP_BYTES`, which must be aligned, from a varying pointer."""
+        b, target = self.builder, self.dtype[1:]
+        group = b.define("gather_group", (self,), target, attr=offset)
+        return [b.define("member", (group,), target, attr=at) for at in range(GROUP_BYTES // ITEMSIZE[target])]
 
     def store(self, offset: int, value: Value, mask: Value | None = None) -> None:
         self.builder.perform("store", self, value, *([] if mask is None else [mask]), attr=offset)
@@ -198,8 +212,8 @@ class Value:
         """Consecutive elements, one for each lane, from a uniform pointer."""
         return self.builder.define("load_lanes", (self,), self.dtype[1:], attr=offset, varying=True)
 
-    def store_lanes(self, offset: int, value: Value) -> None:
-        self.builder.perform("store_lanes", self, value, attr=offset)
+    def store_lanes(self, offset: int, value: Value, mask: Value | None = None) -> None:
+        self.builder.perform("store_lanes", self, value, *([] if mask is None else [mask]), attr=offset)
 
 
 class Variable(Protocol):

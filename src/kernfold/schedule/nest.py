@@ -1,5 +1,6 @@
 """The loop nest, built once for both back ends."""
 
+from contextlib import nullcontext
 from functools import reduce
 from typing import NamedTuple
 
@@ -12,31 +13,25 @@ from kernfold.schedule.body import Inputs, body_of
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.interleave import interleave
 from kernfold.schedule.ir import Builder, Kernel, Library, Value
-from kernfold.schedule.plan import BLOCK, Plan, Schedule
+from kernfold.schedule.plan import BLOCK, Schedule
 from kernfold.schedule.segments import SegmentedEvaluator
-from kernfold.schedule.task import Task
 from kernfold.schedule.tiles import DirectColumns, StagedColumns
+from kernfold.schedule.walks import new_task
 
 
 class Program(NamedTuple):
     """The kernel `fold`, then `merge` if it leaves partial results."""
 
     kernels: list[Kernel]
-    record_bytes: int
-
-    @property
-    def scratch_bytes(self) -> tuple[int, ...]:
-        return tuple(kernel.scratch_bytes for kernel in self.kernels)
-
-
-def workspace_bytes(record_bytes: int, plan: Plan) -> int:
-    return record_bytes * plan.batches * plan.row_blocks * (plan.splits + plan.schedule.split)
+    record_bytes: int = 0
+    # Whether even a task that leaves no partial results may write to its record.
+    works_in_record: bool = False
 
 
 class _Nest:
     def __init__(self, problem: Problem, schedule: Schedule, library: Library, merging: bool) -> None:
         self._body = body = body_of(problem)
-        self.task = task = Task(Builder(library, body.outlined), problem, schedule, merging)
+        self.task = task = new_task(Builder(library, body.outlined), problem, schedule, merging)
         self._evaluator = SegmentedEvaluator(task, body.uses) if body.is_long else Evaluator(task)
         self._row_values = self._evaluator.new_scope({}).known
         self._evaluator.evaluate(body.under_row_factors if merging else body.per_row, [Scope(self._row_values)])
@@ -52,7 +47,7 @@ class _Nest:
         scopes = []
         base = first + position.cast(INT64)
         for ahead in range(count):
-            scopes.append(self._columns.read(position, ahead, base + ahead if ahead else base))
+            scopes.append(self._columns.read(position, ahead, self.task.pair_at(base + ahead if ahead else base)))
             if not self._body.has_loops:
                 self._evaluator.evaluate(nodes, scopes[-1:])
         if self._body.has_loops:
@@ -84,27 +79,50 @@ class _Nest:
             self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
 
     def _visit_tiles(self, nodes: list[Node], inputs: Inputs, may_be_fast: Value | None) -> None:
+        for _ in self.task.spans():
+            self._visit_span(nodes, inputs, may_be_fast)
+
+    def _visit_span(self, nodes: list[Node], inputs: Inputs, may_be_fast: Value | None) -> None:
         task, body, b = self.task, self._body, self.task.builder
         chunk, longest = task.schedule.chunk, task.schedule.block
+        # Over all pairs, chunks go in multiples of `BLOCK`, which mostly keeps the innermost loop's bounds constant.
+        unit = BLOCK if chunk > 1 and task.schedule.walk is None else chunk
         for first in b.loop(task.start, task.stop, self._columns.length):
             count = (task.stop - first).at_most(self._columns.length).cast(INT32)
             self._columns.prepare(first)
             fast_count = count if may_be_fast is None else may_be_fast.where(count, 0)
-            # Chunks go in multiples of `BLOCK`, which mostly keeps the bounds of the innermost loop constant.
-            in_blocks = fast_count & -BLOCK if chunk > 1 else fast_count
+            in_blocks = fast_count & -unit if unit > 1 else fast_count
             for block in b.loop(0, in_blocks, longest):
-                length = BLOCK if chunk > 1 and longest == BLOCK else (in_blocks - block).at_most(longest)
+                length = BLOCK if unit == longest == BLOCK else (in_blocks - block).at_most(longest)
                 for offset in b.loop(0, length, chunk):
                     self._absorb(first, block + offset, chunk, nodes, inputs)
                 self._settle()
             if chunk > 1:
                 for position in b.loop(in_blocks, fast_count):
                     self._absorb(first, position, 1, nodes, inputs)
-                    self._settle()
+                self._settle()
             if may_be_fast is not None:
                 for position in b.loop(fast_count, count):
                     self._absorb(first, position, 1, body.exact_per_pair, body.exact)
                     self._settle()
+
+    def merge(self) -> None:
+        reserved = self.task.record_bytes
+        for accumulator in self.accumulators:
+            accumulator.merge()
+        # It may save in turn, to the same sections.
+        self.task.record_bytes = reserved
+
+    def conclude(self) -> None:
+        saves, b = self.task.saves(), self.task.builder
+        if saves:
+            with nullcontext() if saves is True else b.when(saves):
+                for accumulator in self.accumulators:
+                    accumulator.save()
+        if saves is not True:
+            with b.when(~saves) if saves else nullcontext():
+                for accumulator in self.accumulators:
+                    accumulator.finish()
 
     def kernel(self, name: str, wants_registers: bool) -> Kernel:
         schedule = self.task.schedule
@@ -114,17 +132,13 @@ class _Nest:
 
 def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
     fold = _Nest(problem, schedule, library, merging=False)
+    works_in_record = fold.task.record_bytes > 0
     fold.visit_columns()
-    for accumulator in fold.accumulators:
-        if schedule.split:
-            accumulator.save()
-        else:
-            accumulator.finish()
+    fold.conclude()
     kernels = [fold.kernel("fold", schedule.branch_free)]
     if schedule.split and fold.task.record_bytes:
         merge = _Nest(problem, schedule, library, merging=True)
-        for accumulator in merge.accumulators:
-            accumulator.merge()
-            accumulator.finish()
+        merge.merge()
+        merge.conclude()
         kernels.append(merge.kernel("merge", wants_registers=True))
-    return Program(kernels, fold.task.record_bytes)
+    return Program(kernels, fold.task.record_bytes, works_in_record)

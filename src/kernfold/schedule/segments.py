@@ -10,7 +10,7 @@ from typing import Final
 from kernfold.formula.node import Node
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Value
-from kernfold.schedule.task import Task
+from kernfold.schedule.task import Pair, Task
 
 _SEGMENT_NODES: Final = 400
 
@@ -33,9 +33,9 @@ class SegmentedEvaluator(Evaluator):
         self._uses = uses
         self._segments = 0
 
-    def new_scope(self, known: Mapping[Node, Value], column: Value | None = None, ahead: int = 0) -> Scope:
+    def new_scope(self, known: Mapping[Node, Value], pair: Pair | None = None, ahead: int = 0) -> Scope:
         assert not known and not ahead
-        return Scope(_Fetching(self), column)
+        return Scope(_Fetching(self), pair)
 
     def fetch(self, node: Node) -> Value:
         if node.op in ("const", "number"):
@@ -52,8 +52,8 @@ class SegmentedEvaluator(Evaluator):
             own_uses = Counter(arg for node in segment for arg in node.args)
             self._segments += 1
             # Always true, but a compiler cannot know it, and so leaves the segments apart.
-            with self._builder.when(~self._task.span.equals(-self._segments), is_segment=True):
-                inner = self.new_scope({}, scope.column)
+            with self._builder.when(~self._task.cols.equals(-self._segments), is_segment=True):
+                inner = self.new_scope({}, scope.pair)
                 for node in segment:
                     self._emit([node], [inner])
                     if own_uses[node] < self._uses[node] and node.op != "table":

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernfold.formula.dtypes import BOOL, INT64, ITEMSIZE
-from kernfold.formula.node import ROW, Axes
+from kernfold.formula.node import COL, ROW, Axes
 from kernfold.problem.problem import Problem
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.ir import Builder, Value
@@ -15,9 +15,19 @@ from kernfold.schedule.plan import Schedule
 from kernfold.schedule.storage import pointer_dtype
 
 
-def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+def quotient_and_rest(a: Value, b: Value) -> tuple[Value, Value]:
     quotient = a / b
     return quotient, a - quotient * b
+
+
+class Pair(NamedTuple):
+    """Where each lane is at one step. A lane that is not `present` is at some other pair, and must leave no trace."""
+
+    column: Value
+    entry: Value  # what a selection remembers of it
+    number: Value | None = None  # its place in a pair set
+    present: Value | None = None  # None stands for every lane
+    first_number: Value | None = None  # that of the first lane, if those of the others follow it
 
 
 class Slots(NamedTuple):
@@ -37,7 +47,7 @@ class Slots(NamedTuple):
 
     def get(self, slot: Value | int) -> Value:
         pointer, offset = self._locate(slot)
-        return pointer.load_lanes(offset)
+        return pointer.load(offset) if pointer.ref.varying else pointer.load_lanes(offset)
 
     def set(self, slot: Value | int, value: Value) -> None:
         pointer, offset = self._locate(slot)
@@ -57,86 +67,118 @@ class Section(NamedTuple):
     rows: int
 
     def of(self, record: Value) -> Slots:
-        return Slots(self.start.advance(record * (self.length * self.rows)), self.rows)
+        """A varying `record` counts lanes through all records, and gives each lane the slots of that one to read."""
+        if not record.ref.varying:
+            return Slots(self.start.advance(record * (self.length * self.rows)), self.rows)
+        task, lane = quotient_and_rest(record, record.builder.const(self.rows, INT64))
+        return Slots(self.start.advance(task * (self.length * self.rows) + lane), self.rows)
 
 
 class Task:
-    """A merging task has one row a lane, so several share the record after the last split of their rows."""
+    """What `schedule.walks` have in common. Each says which pairs a task visits, and sets the attributes below."""
 
-    def __init__(self, builder: Builder, problem: Problem, schedule: Schedule, merging: bool) -> None:
-        self.builder = b = builder
-        self.schedule = schedule
-        self._problem = problem
-        self.layout = layout = ArgumentLayout(problem, schedule.batch_rank)
-        self.rows, self.cols, batches, row_blocks, self._splits, self.span = (
-            b.argument(layout.size(name)) for name in ("rows", "cols", "batches", "row_blocks", "splits", "span")
-        )
-        self._groups = batches * row_blocks
-        self._group = self.record = b.task()
-        self.start, self.stop = b.const(0, INT64), self.cols
-        self.rows_per_lane = 1 if merging else schedule.rows_per_lane
-        self.own_rows = schedule.lanes * self.rows_per_lane
-        self._first_lane = b.const(0, INT64)
-        if merging:
-            self._group, part = _divmod(self.record, b.const(schedule.rows_per_lane, INT64))
-            self._first_lane = part * schedule.lanes
-            self.record = self._splits * self._groups + self._group
-        elif schedule.split:
-            split, self._group = _divmod(self.record, self._groups)
-            self.start = split * self.span
-            self.stop = (self.start + self.span).at_most(self.cols)
-        self._batch, row_block = _divmod(self._group, row_blocks)
-        row = row_block * schedule.rows_per_task + self._first_lane + b.lane().cast(INT64)
-        # Lanes past the last row repeat it, so that only stores need a mask.
-        self._is_row = row < self.rows
-        self.row = row.at_most(self.rows - 1)
-        self._arrays = self._batch_pointers()
+    row: Value
+    record: Value
+    # The positions of the span that is being visited.
+    start: Value
+    stop: Value
+    # Whether the lane has a row of its own. One that has none reads another's, so that only stores need a mask.
+    _is_row: Value
+    # Of all tasks.
+    _records: Value
+
+    def __init__(self, builder: Builder, problem: Problem, schedule: Schedule, rows_per_lane: int) -> None:
+        self.builder, self.schedule, self._problem = builder, schedule, problem
+        self.layout = ArgumentLayout(problem, schedule)
+        self.rows, self.cols, self._batches = map(self._size, ("rows", "cols", "batches"))
+        self.rows_per_lane = rows_per_lane
+        self.own_rows = schedule.lanes * rows_per_lane
+        self._first_lane = builder.const(0, INT64)
         self.record_bytes = self.scratch_bytes = 0
 
-    def _batch_pointers(self) -> dict[int, Value]:
+    def spans(self) -> Iterator[None]:
+        """Yields inside the code that visits a span, once for each version of that code."""
+        yield
+
+    def pair_at(self, position: Value) -> Pair:
+        """The pair of each lane at a position within the span."""
+        raise NotImplementedError
+
+    def has_pairs(self) -> Value:
+        """Whether the row has any pair at all."""
+        raise NotImplementedError
+
+    def saves(self) -> bool | Value:
+        """Whether the task leaves partial results in its record, rather than final ones."""
+        raise NotImplementedError
+
+    def split_records(self, unroll: int = 1) -> Iterator[Value]:
+        """A loop over the records that the splits of these rows left, in column order."""
+        raise NotImplementedError
+
+    def picked(self, entry: Value) -> dict[str, Value]:
+        """The results of a selection that say which pair it took. An entry of -1 stands for none."""
+        return {"index": entry}
+
+    def _size(self, name: str) -> Value:
+        return self.builder.argument(self.layout.size(name))
+
+    def _enter_batch(self, batch: Value) -> None:
         b, problem, layout = self.builder, self._problem, self.layout
         pointers = {
             slot: b.argument(layout.first_operand + slot, pointer_dtype(self.stored_dtype(slot)))
             for slot in problem.array_slots
         }
-        rest = self._batch
+        self._batch = rest = batch
         for axis in range(self.schedule.batch_rank):
-            word = layout.batch_length(axis)
-            rest, position = (rest, rest) if axis == self.schedule.batch_rank - 1 else _divmod(rest, b.argument(word))
+            word, is_last = layout.batch_length(axis), axis == self.schedule.batch_rank - 1
+            rest, position = (rest, rest) if is_last else quotient_and_rest(rest, b.argument(word))
             for stride_word, slot in enumerate(problem.array_slots, start=word + 1):
                 pointers[slot] = pointers[slot].advance(position * b.argument(stride_word))
-        return pointers
+        self._arrays = pointers
 
-    def _position(self, axes: Iterable[int], column: Value | None, outermost: Value | None = None) -> Value | None:
-        """The flat position along `axes` of the pairs of this task's rows and `column`."""
+    def index(self, axis: int, pair: Pair | None) -> Value:
+        if axis == ROW:
+            return self.row
+        at = pair and (pair.column if axis == COL else pair.number)
+        assert at is not None
+        return at
+
+    def _position(self, axes: Iterable[int], pair: Pair | None, outermost: Value | None = None) -> Value | None:
+        """The flat position along `axes` of each lane's pair."""
         position = outermost
         for axis in axes:
-            at, length = (self.row, self.rows) if axis == ROW else (column, self.cols)
-            assert at is not None
-            position = at if position is None else position * length + at
+            at = self.index(axis, pair)
+            if position is not None:
+                at = position * (self.rows if axis == ROW else self.cols if axis == COL else self._size("pairs")) + at
+            position = at
         return position
 
     def stored_dtype(self, slot: int) -> str:
         stored: str = self._problem.operands[slot].attr[2]
         return stored
 
-    def point(self, slot: int, axes: Axes, width: int, column: Value | None) -> Value:
-        """Where the `width` components of operand `slot` are, for each row and `column`."""
-        position, start = self._position(axes, column), self._arrays[slot]
+    def point(self, slot: int, axes: Axes, width: int, pair: Pair | None) -> Value:
+        """Where the `width` components of operand `slot` are, for each lane."""
+        position, start = self._position(axes, pair), self._arrays[slot]
         return start if position is None else start.advance(position * width)
 
-    def result_pointer(self, result: int, column: Value | None = None) -> Value:
-        """Where the components of result number `result` go, for each row."""
+    def result_pointer(self, result: int, pair: Pair | None = None) -> Value:
+        """Where the components of result number `result` go: for each lane, or for the first if the others follow."""
         shape, dtype, _, axes = self._problem.results[result]
-        position = self._position(axes, column, self._batch)
+        if pair and pair.first_number and math.prod(shape) == 1:
+            pair = pair._replace(number=pair.first_number)
+        position = self._position(axes, pair, self._batch)
         assert position is not None
         start = self.builder.argument(self.layout.first_result + result, f"*{dtype}")
         return start.advance(position * math.prod(shape))
 
-    def store(self, pointer: Value, component: Value | int, value: Value) -> None:
+    def store(self, pointer: Value, component: Value | int, value: Value, pair: Pair | None = None) -> None:
         if not isinstance(component, int):
             pointer, component = pointer.advance(component), 0
-        pointer.store(component, value.cast(pointer.dtype[1:]), self._is_row)
+        mask = self._is_row & pair.present if pair and pair.present else self._is_row
+        store = pointer.store if pointer.ref.varying else pointer.store_lanes
+        store(component, value.cast(pointer.dtype[1:]), mask)
 
     def reserve_scratch(self, dtype: str, count: int) -> int:
         """The place, in bytes, of `count` values a row that are needed only while the task runs."""
@@ -151,13 +193,7 @@ class Task:
     def reserve(self, dtype: str, count: int) -> Section:
         """Workspace for `count` values a row. A kernel and its merging kernel must reserve in the same order."""
         rows = self.schedule.rows_per_task
-        records = self._groups * (self._splits + 1) if self.schedule.split else self._groups
         workspace = self.builder.argument(self.layout.workspace, f"*{dtype}")
-        start = workspace.advance(records * (self.record_bytes // ITEMSIZE[dtype]) + self._first_lane)
+        start = workspace.advance(self._records * (self.record_bytes // ITEMSIZE[dtype]) + self._first_lane)
         self.record_bytes += count * rows * ITEMSIZE[dtype]
         return Section(start, count, rows)
-
-    def split_records(self, unroll: int = 1) -> Iterator[Value]:
-        """A loop over the records that the splits of these rows left, in column order."""
-        for split in self.builder.loop(0, self._splits, unroll=unroll):
-            yield split * self._groups + self._group

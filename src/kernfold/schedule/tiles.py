@@ -3,16 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Final
 
 from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE
 from kernfold.formula.node import Node
 from kernfold.schedule.body import Body
 from kernfold.schedule.evaluate import Evaluator, Scope
-from kernfold.schedule.ir import Value
-from kernfold.schedule.task import Task
-
-_WIDEST_LOAD_BYTES: Final = 16
+from kernfold.schedule.ir import GROUP_BYTES, Value
+from kernfold.schedule.task import Pair, Task
 
 
 class DirectColumns:
@@ -27,9 +24,9 @@ class DirectColumns:
     def prepare(self, first: Value) -> None:
         """Make the columns from `first` on available."""
 
-    def read(self, position: Value, ahead: int, column: Value) -> Scope:
-        """All that is known before the pair's own arithmetic. `column` is `position + ahead` within the tile."""
-        scope = self._evaluator.new_scope(self._row_values, column, ahead)
+    def read(self, position: Value, ahead: int, pair: Pair) -> Scope:
+        """All that is known before the pair's own arithmetic. `pair` is at `position + ahead` within the tile."""
+        scope = self._evaluator.new_scope(self._row_values, pair, ahead)
         self._evaluator.evaluate(self.work.nodes, [scope])
         return scope
 
@@ -43,7 +40,7 @@ class StagedColumns(DirectColumns):
         counts = Counter(dtype for _, dtype, _ in self._places())
         self._pitch = {}
         for dtype, count in counts.items():
-            per_load = _WIDEST_LOAD_BYTES // ITEMSIZE[dtype]
+            per_load = GROUP_BYTES // ITEMSIZE[dtype]
             self._pitch[dtype] = count if count <= 2 else -(-count // per_load) * per_load
         self._tiles = {dtype: task.builder.shared(dtype, pitch * self.length) for dtype, pitch in self._pitch.items()}
 
@@ -65,15 +62,16 @@ class StagedColumns(DirectColumns):
         for round_start in b.loop(0, self.length, lanes, unroll=1 if self._body.has_loops else 4):
             position = round_start + b.lane()
             with b.when(position < self.length) if self.length < lanes else nullcontext():
-                known = super().read(position, 0, (first + position.cast(INT64)).at_most(task.stop - 1)).known
+                pair = task.pair_at((first + position.cast(INT64)).at_most(task.stop - 1))
+                known = super().read(position, 0, pair).known
                 entries = self._entries(position)
                 for node, dtype, offset in self._places():
                     entries[dtype].store(offset, known[node].cast(dtype))
         b.barrier()
 
-    def read(self, position: Value, ahead: int, column: Value) -> Scope:
+    def read(self, position: Value, ahead: int, pair: Pair) -> Scope:
         known = dict(self._row_values)
         entries = self._entries(position)
         for node, dtype, offset in self._places():
             known[node] = entries[dtype].load(ahead * self._pitch[dtype] + offset).cast(node.dtype)
-        return Scope(known, column, ahead)
+        return Scope(known, pair, ahead)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Final
 
-from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, ITEMSIZE
+from kernfold.schedule.ir import GROUP_BYTES
 
 ELEMENT: Final = {BOOL: "i1", INT32: "i32", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
 STORED: Final = ELEMENT | {BOOL: "i8", "int8": "i8", "uint8": "i8", "int16": "i16", "uint16": "i16"}
-MANGLED: Final = {INT32: "i32", INT64: "i64", FLOAT32: "f32", FLOAT64: "f64"}
+MANGLED: Final = STORED | {FLOAT32: "f32", FLOAT64: "f64"}
 
 
 def _indented(lines: Sequence[str]) -> str:
@@ -63,11 +64,43 @@ def gather(dtype: str, lanes: int) -> tuple[str, str]:
     )
 
 
+def gather_group(name: str, pointers: str, offset: int, dtype: str, lanes: int) -> list[str]:
+    """Defines `name.0`, `name.1` and so on: one short load for each lane, transposed within blocks of that length."""
+    element, count = ELEMENT[dtype], GROUP_BYTES // ITEMSIZE[dtype]
+    lines: list[str] = []
+
+    def define(expression: str) -> str:
+        lines.append(f"%{name}.t{len(lines)} = {expression}")
+        return f"%{name}.t{len(lines) - 1}"
+
+    def shuffled(left: str, right: str, length: int, picks: Sequence[int]) -> str:
+        vector, mask = f"<{length} x {element}>", ", ".join(f"i32 {pick}" for pick in picks)
+        return define(f"shufflevector {vector} {left}, {vector} {right}, <{len(picks)} x i32> <{mask}>")
+
+    def loaded(chosen: Sequence[int]) -> str:
+        if half := len(chosen) // 2:
+            return shuffled(loaded(chosen[:half]), loaded(chosen[half:]), half * count, range(2 * half * count))
+        pointer = define(f"extractelement <{lanes} x ptr> %{pointers}, i32 {chosen[0]}")
+        address = define(f"getelementptr {element}, ptr {pointer}, i64 {offset}")
+        return define(f"load <{count} x {element}>, ptr {address}, align {ITEMSIZE[dtype]}")
+
+    vectors, half = [loaded(range(first, lanes, count)) for first in range(count)], count // 2
+    lower = [at - at % count + at % count // 2 + at % 2 * lanes for at in range(lanes)]
+    for _ in range(half.bit_length()):
+        vectors = [
+            shuffled(left, right, lanes, [pick + shift for pick in lower])
+            for left, right in zip(vectors[:half], vectors[half:], strict=True)
+            for shift in (0, half)
+        ]
+    vector = f"<{lanes} x {element}>"
+    return lines + [f"%{name}.{at} = bitcast {vector} {each} to {vector}" for at, each in enumerate(vectors)]
+
+
 def scatter(dtype: str, lanes: int) -> tuple[str, str]:
     """The name and text of a function that stores to one address per lane, where a mask holds."""
     values, stored = f"<{lanes} x {ELEMENT[dtype]}>", f"<{lanes} x {STORED[dtype]}>"
     pointers, mask = f"<{lanes} x ptr>", f"<{lanes} x i1>"
-    intrinsic = f"llvm.masked.scatter.v{lanes}{MANGLED.get(dtype, 'i8')}.v{lanes}p0"
+    intrinsic = f"llvm.masked.scatter.v{lanes}{MANGLED[dtype]}.v{lanes}p0"
     return f"scatter.{dtype}", (
         f"declare void @{intrinsic}({stored}, {pointers}, i32, {mask})\n"
         f"define internal fastcc void @scatter.{dtype}({values} %values, {pointers} %addresses, {mask} %mask) #0 {{\n"

@@ -108,6 +108,9 @@ class _Function:
                 self._when(statement)
             elif statement.result is None:
                 self._lines.append(self._effect(statement))
+            elif statement.op == "gather_group":
+                name, pointers = statement.result.name, statement.args[0].name
+                self._lines += helpers.gather_group(name, pointers, statement.attr, statement.result.dtype, self._lanes)
             elif statement.op == "cell":
                 self._cells.append(f"%{statement.result.name} = alloca {self._type(statement.result.dtype, True)}")
             else:
@@ -156,17 +159,38 @@ class _Function:
         target, value = do.args[:2]
         if do.op == "set":
             return f"store {self._typed(value, True)}, ptr %{target.name}"
+        if do.op == "store_lanes" and len(do.args) > 2:
+            return self._masked_store(do)
         if do.op == "store_lanes":
             return f"store {self._typed(value, True)}, ptr {self._address(do)}, align {ITEMSIZE[value.dtype]}"
-        assert do.op == "store" and target.varying, do
+        assert do.op == "store", do
+        if not target.varying:
+            return f"store {self._typed(value, False)}, ptr {self._address(do)}"
         name, self._declarations[f"scatter.{value.dtype}"] = helpers.scatter(value.dtype, self._lanes)
         pointers = f"{self._type(target.dtype, True)} {self._address(do)}"
         return f"call fastcc void @{name}({self._typed(value, True)}, {pointers}, {self._typed(do.args[2], True)})"
 
+    def _masked_store(self, do: Do) -> str:
+        _, value, mask = do.args
+        stored, values = f"<{self._lanes} x {STORED[value.dtype]}>", self._name(value, True)
+        if value.dtype == BOOL:
+            values = self._temporary(f"zext {self._typed(value, True)} to {stored}")
+        args = [
+            (stored, values),
+            ("ptr", self._address(do)),
+            ("i32", "1"),
+            self._typed(mask, True).rpartition(" ")[::2],
+        ]
+        return self._call("void", f"llvm.masked.store.v{self._lanes}{MANGLED[value.dtype]}.p0", args)
+
     def _load(self, do: Do, result: Ref) -> str:
         target, address = do.args[0].dtype[1:], self._address(do)
         stored = f"<{self._lanes} x {STORED[target]}>" if result.varying else STORED[target]
-        if do.args[0].varying:
+        if do.args[0].varying and do.op == "gather":
+            pointers, everywhere = (f"<{self._lanes} x ptr>", address), (self._type(BOOL, True), "splat (i1 true)")
+            name = f"llvm.masked.gather.v{self._lanes}{MANGLED[target]}.v{self._lanes}p0"
+            loaded = self._call(stored, name, [pointers, ("i32", "1"), everywhere, (stored, "poison")])
+        elif do.args[0].varying:
             name, self._declarations[f"gather.{target}"] = helpers.gather(target, self._lanes)
             loaded = f"call fastcc {stored} @{name}(<{self._lanes} x ptr> {address})"
         else:
@@ -220,7 +244,9 @@ class _Function:
             return f"extractelement {self._typed(first, True)}, i32 0"
         if op == "get":
             return f"load {kind}, ptr %{first.name}"
-        if op in ("load", "load_input", "load_lanes"):
+        if op == "member":
+            return f"bitcast {kind} %{first.name}.{do.attr} to {kind}"
+        if op in ("load", "load_input", "load_lanes", "gather"):
             return self._load(do, result)
         if op == "advance":
             return f"getelementptr {STORED[first.dtype[1:]]}, {', '.join(self._typed(a, a.varying) for a in do.args)}"

@@ -5,8 +5,8 @@ import struct
 from collections.abc import Sequence
 from typing import Final
 
-from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64
-from kernfold.schedule.ir import Do, Kernel, Loop, Ref, Statement, When, statements
+from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE
+from kernfold.schedule.ir import GROUP_BYTES, Do, Kernel, Loop, Ref, Statement, When, statements
 
 # The driver's limit on parameters passed by value is 4 KiB; more go through device memory.
 MOST_WORDS_BY_VALUE: Final = 512
@@ -24,7 +24,7 @@ _EXPRESSIONS: Final = {
     "get": "{0}", "first_lane": "{0}", "cast": "({type}){0}", "advance": "{0} + {1}",
     "task": "task", "scratch": "({type})scratch", "lane": "threadIdx.x + {attr}",
     "load": "{0}[{attr}]", "load_lanes": "{0}[threadIdx.x + {attr}]",
-    "set": "{0} = {1}", "store_lanes": "{0}[threadIdx.x + {attr}] = {1}", "barrier": "__syncthreads()",
+    "set": "{0} = {1}", "barrier": "__syncthreads()",
 }  # fmt: skip
 # Integer overflow wraps in dense code but is undefined in C++.
 _WRAPPING: Final = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "0 - {0}"}
@@ -78,7 +78,9 @@ def _expression(do: Do, dtype: str) -> str:
         return f"{do.attr[0]}({', '.join(args)})"
     if op == "on_all_rows":
         return f"__syncthreads_and({' & '.join(args)})"
-    if op == "load_input":
+    if op == "member":
+        return f"{args[0]}.{'xyzw'[do.attr]}"
+    if op in ("load_input", "gather"):
         # Free to move ahead of stores.
         return f"__ldg(({'char*' if dtype == BOOL else _type(do.args[0].dtype)}){args[0]} + {do.attr})"
     if op == "bitcast":
@@ -97,14 +99,18 @@ def _expression(do: Do, dtype: str) -> str:
 def _operation(do: Do) -> str:
     args = [_name(arg) for arg in do.args]
     if do.result is None:
-        if do.op == "store":
-            return (f"if ({args[2]}) " if len(args) > 2 else "") + f"{args[0]}[{do.attr}] = {args[1]};"
+        if do.op in ("store", "store_lanes"):
+            offset = do.attr if do.op == "store" else f"threadIdx.x + {do.attr}"
+            return (f"if ({args[2]}) " if len(args) > 2 else "") + f"{args[0]}[{offset}] = {args[1]};"
         return _EXPRESSIONS[do.op].format(*args, attr=do.attr) + ";"
     name, dtype = do.result.name, do.result.dtype
     if do.op == "cell":
         return f"{_type(dtype)} {name};"
     if do.op == "shared":
         return f"__shared__ __align__(16) {_type(dtype[1:])} {name}[{do.attr}];"
+    if do.op == "gather_group":
+        group = f"{_type(dtype)}{GROUP_BYTES // ITEMSIZE[dtype]}"
+        return f"{group} {name} = __ldg(({group}*)({args[0]} + {do.attr}));"
     if do.op in _INSTRUCTIONS and dtype == FLOAT32:
         places = ", ".join(f"%{place}" for place in range(len(args) + 1))
         inputs = ", ".join(f'"f"({arg})' for arg in args)

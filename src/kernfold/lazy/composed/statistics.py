@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any, Final
 
-from kernfold.formula.dtypes import COMPLEXES, real_of
+from kernfold.formula.dtypes import COMPLEXES, WORKING, real_of
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import terms
 from kernfold.lazy.array import Axis, LazyArray, either_axis
+from kernfold.lazy.jobs import per_sample_size
 from kernfold.lazy.span import span_of
 from kernfold.lazy.values import delivered
 
@@ -29,11 +30,16 @@ def _spread(name: str) -> Callable[..., Any]:
         term, axis, keep = terms.floating(x._term), either_axis(axis, dim), keepdims or keepdim
         place, span = term.place or NUMPY, span_of(term.layout, axis, keep, name)
         lost = next(given for given in (ddof, correction, unbiased, place.framework == "torch") if given is not None)
-        scale = 1 / (span.length - lost) if span.length > lost else math.inf
+        scale: Any = 1 / (span.length - lost) if span.length > lost else math.inf
+        is_ragged = bool(term.pairs and span.pair_axis)
+        if term.pairs and is_ragged:
+            scale = per_sample_size(
+                term.pairs, span, place, WORKING[term.dtype], lambda n: 1 / (n - float(lost)).clip(min=0)
+            )
         x = LazyArray(terms.widened(term))
         centred = x - x.mean(axis, keepdims=True)
         if name == "std":
-            spread = centred.norm(2, axis, keep) * math.sqrt(scale)
+            spread = centred.norm(2, axis, keep) * (scale**0.5 if is_ragged else math.sqrt(scale))
         else:
             squares = centred.real**2 + centred.imag**2 if term.dtype in COMPLEXES else centred**2
             spread = squares.sum(axis, keepdims=keep) * scale

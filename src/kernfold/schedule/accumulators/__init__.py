@@ -14,6 +14,8 @@ ACCUMULATORS: Final[dict[type[reductions.Reduction], type[Accumulator]]] = {
     reductions.Sum: SumAccumulator,
     reductions.Dense: DenseStore,
     reductions.PairGradient: DenseStore,
+    reductions.Values: DenseStore,
+    reductions.ValuesGradient: DenseStore,
     reductions.LogSumExp: LogSumExpAccumulator,
     reductions.WeightedLogSumExp: LogSumExpAccumulator,
     reductions.SoftmaxSum: SoftmaxSumAccumulator,

@@ -8,9 +8,10 @@ from kernfold.formula.dtypes import INT64
 from kernfold.formula.loops import Nest
 from kernfold.formula.node import Node
 from kernfold.problem.reductions import Reduction
+from kernfold.schedule.compensated import Masks
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, NewCell, Value, Variable
-from kernfold.schedule.task import Slots, Task
+from kernfold.schedule.task import Pair, Slots, Task
 
 State = TypeVar("State")
 # A position among the components of a formula: fixed if they are unrolled, else a loop's counter.
@@ -26,8 +27,16 @@ class Chunk(NamedTuple):
     inputs: Sequence[Sequence[Node]]
 
     @property
-    def columns(self) -> list[Value]:
-        return [scope.column for scope in self.scopes if scope.column is not None]
+    def pairs(self) -> list[Pair]:
+        return [scope.pair for scope in self.scopes if scope.pair]
+
+    @property
+    def masks(self) -> Masks:
+        return [pair.present for pair in self.pairs if pair.present]
+
+    def padded(self, values: Sequence[Value], absent: float) -> Sequence[Value]:
+        """`values` with `absent` on the lanes that have no pair."""
+        return [mask.where(value, absent) for mask, value in zip(self.masks, values, strict=False)] or values
 
     def values(self, which: int, component: int = 0) -> list[Value]:
         """Input number `which`, at each column."""
@@ -125,21 +134,21 @@ class Accumulator:
     def finish(self) -> None:
         """Write the results."""
 
-    def writer(self, column: Value | None = None) -> Callable[[Component, Mapping[str, Value]], None]:
+    def writer(self, pair: Pair | None = None) -> Callable[[Component, Mapping[str, Value]], None]:
         """A function that stores one component of some results, if they are kept."""
-        pointers = {name: self.task.result_pointer(result, column) for name, result in self.result_numbers.items()}
+        pointers = {name: self.task.result_pointer(result, pair) for name, result in self.result_numbers.items()}
 
         def write(component: Component, values: Mapping[str, Value]) -> None:
             for name, value in values.items():
                 if name in pointers:
-                    self.task.store(pointers[name], component, value)
+                    self.task.store(pointers[name], component, value, pair)
 
         return write
 
 
 class DenseStore(Accumulator):
     def absorb(self, chunk: Chunk) -> None:
-        writers = [self.writer(column) for column in chunk.columns]
+        writers = [self.writer(pair) for pair in chunk.pairs]
         for component, (values,) in chunk.components(0):
             for write, value in zip(writers, values, strict=True):
                 write(component, {"value": value})

@@ -1,5 +1,6 @@
 """Log-sum-exp and softmax-weighted sums: sums of `exp(score - shift)`."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Final
@@ -66,9 +67,9 @@ class LogSumExpAccumulator(Accumulator):
         is_weighted = isinstance(self.reduction, WeightedLogSumExp)
         for component, (scores, *factors) in chunk.components(*range(1 + is_weighted)):
             state = self._sums[component]
-            together, weights = state.weigh(scores)
+            together, weights = state.weigh(chunk.padded(scores, -math.inf))
             if is_weighted:
-                state.total.add_products(zip(weights, factors[0], strict=True))
+                state.total.add_products(zip(weights, factors[0], strict=True), chunk.masks)
             else:
                 state.total.add(together)
 
@@ -122,10 +123,10 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
             total.scale(factor)
 
     def absorb(self, chunk: Chunk) -> None:
-        together, weights = self._sums[0].weigh(chunk.values(0), self._rescale)
+        together, weights = self._sums[0].weigh(chunk.padded(chunk.values(0), -math.inf), self._rescale)
         self._sums[0].total.add(together)
         for component, (values,) in chunk.components(1):
-            self._weighted[component].add_products(zip(weights, values, strict=True))
+            self._weighted[component].add_products(zip(weights, values, strict=True), chunk.masks)
 
     def settle(self) -> None:
         super().settle()
@@ -151,6 +152,6 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         write, state = self.writer(), self._sums[0]
         write(0, {"shift": state.shift.get(), "total": state.total.value()})
         # Over no columns the product is an empty sum.
-        divisor = (self.task.cols > 0).where(state.total.value(), 1)
+        divisor = self.task.has_pairs().where(state.total.value(), 1)
         for component, total in self._weighted:
             write(component, {"value": total.value() / divisor})

@@ -1,5 +1,6 @@
 """Min and max with their indices. Columns come in order and must beat what is held, so ties keep the first."""
 
+from contextlib import nullcontext
 from functools import reduce
 from typing import NamedTuple
 
@@ -12,38 +13,41 @@ from kernfold.schedule.task import Section
 
 class _Best(NamedTuple):
     value: Variable
-    column: Variable
+    entry: Variable
 
 
 class ExtremumAccumulator(Accumulator):
-    """The first NaN wins, as in NumPy."""
+    """The first NaN wins, as in NumPy. In a pair set, a row holds the entry -1 until it has met a pair."""
 
     def start(self) -> None:
         self._largest = isinstance(self.reduction, Max)
         self._index_dtype = self.task.schedule.index_dtype
         worst = self.builder.const(worst_value(self.dtype, self._largest), self.dtype)
-        first = self.task.start.cast(self._index_dtype)
+        self._may_be_empty = self.task.schedule.walk is not None
+        first = self.builder.const(-1, self._index_dtype) if self._may_be_empty else self.task.start
+        first = first.cast(self._index_dtype)
         self._bests = PerComponent(self.task, self.width, lambda cell: _Best(cell(worst), cell(first)))
 
-    def _may_win(self, held: Value, value: Value) -> Value:
-        return ~(value <= held if self._largest else value >= held)
-
-    def _offer(self, best: _Best, value: Value, column: Value) -> None:
+    def _may_win(self, best: _Best, value: Value, present: Value | None) -> Value:
         held = best.value.get()
-        wins = self._may_win(held, value) & held.equals(held)
+        may_win = ~(value <= held if self._largest else value >= held)
+        if self._may_be_empty:
+            may_win |= best.entry.get() < 0
+        return may_win & present if present else may_win
+
+    def _offer(self, best: _Best, value: Value, entry: Value, present: Value | None) -> None:
+        held = best.value.get()
+        wins = self._may_win(best, value, present) & held.equals(held)
         best.value.set(wins.where(value, held))
-        best.column.set(wins.where(column.cast(self._index_dtype), best.column.get()))
+        best.entry.set(wins.where(entry.cast(self._index_dtype), best.entry.get()))
 
     def absorb(self, chunk: Chunk) -> None:
         for component, (values,) in chunk.components(0):
-            best = self._bests[component]
-            if len(values) == 1:
-                self._offer(best, values[0], chunk.columns[0])
-                continue
-            held = best.value.get()
-            with self.builder.when(reduce(Value.__or__, (self._may_win(held, value) for value in values))):
-                for value, column in zip(values, chunk.columns, strict=True):
-                    self._offer(best, value, column)
+            best, offers = self._bests[component], list(zip(values, chunk.pairs, strict=True))
+            hopes = (self._may_win(best, value, pair.present) for value, pair in offers)
+            with self.builder.when(reduce(Value.__or__, hopes)) if len(offers) > 1 else nullcontext():
+                for value, pair in offers:
+                    self._offer(best, value, pair.entry, pair.present)
 
     def _sections(self) -> list[Section]:
         return [self.task.reserve(dtype, self.width) for dtype in (self.dtype, self._index_dtype)]
@@ -55,12 +59,12 @@ class ExtremumAccumulator(Accumulator):
                 slots.set(component, cell.get())
 
     def merge(self) -> None:
-        values, columns = self._sections()
+        values, entries = self._sections()
         for record in self.task.split_records(unroll=8 if self.width <= 4 else 1):
             for component, best in self._bests:
-                self._offer(best, values.of(record).get(component), columns.of(record).get(component))
+                self._offer(best, values.of(record).get(component), entries.of(record).get(component), None)
 
     def finish(self) -> None:
         write = self.writer()
         for component, best in self._bests:
-            write(component, {"value": best.value.get(), "index": best.column.get()})
+            write(component, {"value": best.value.get(), **self.task.picked(best.entry.get())})

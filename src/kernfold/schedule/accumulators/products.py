@@ -63,7 +63,7 @@ class ProductAccumulator(Accumulator):
 
     def absorb(self, chunk: Chunk) -> None:
         for component, parts in chunk.components(*range(self._parts)):
-            for factor in zip(*parts, strict=True):
+            for factor in zip(*map(chunk.padded, parts, (1, 0)), strict=True):
                 self._products[component].multiply(factor)
 
     def _sections(self) -> list[Section]:

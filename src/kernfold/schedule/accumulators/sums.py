@@ -20,7 +20,7 @@ class SumAccumulator(Accumulator):
         for component, (terms, factors) in chunk.components(0, 1):
             total, pairs = self._sums[component], list(zip(terms, factors, strict=True))
             if self.task.schedule.block == BLOCK:
-                total.add_products(pairs)
+                total.add_products(pairs, chunk.masks)
                 continue
             for start in range(0, len(pairs), CHAIN):
                 total.add(plus_products(terms[start] * factors[start], pairs[start + 1 : start + CHAIN]))
@@ -44,7 +44,7 @@ class SumAccumulator(Accumulator):
 
     def finish(self) -> None:
         # An empty sum is 0 whatever multiplies it.
-        factor = self.row_factor and (self.task.cols > 0).where(self.row_factor, 0)
+        factor = self.row_factor and self.task.has_pairs().where(self.row_factor, 0)
         write = self.writer()
         for component, total in self._sums:
             write(component, {"value": total.value() if factor is None else total.value() * factor})

@@ -9,15 +9,18 @@ from kernfold.problem.problem import Extent, Problem
 from kernfold.schedule.body import body_of
 from kernfold.schedule.plan.cpu import cpu_plan
 from kernfold.schedule.plan.gpu import gpu_plan, gpu_schedules, gpu_workers
+from kernfold.schedule.plan.pair_sets import Outline, PairPlan, choose_pair_plan
 from kernfold.schedule.plan.records import (
     BLOCK,
     CHAIN,
     LONGEST_QUEUED_LIST,
     Machine,
     Multiprocessors,
+    Numbering,
     Plan,
     Schedule,
     VectorUnit,
+    Walk,
 )
 
 __all__ = [
@@ -26,9 +29,14 @@ __all__ = [
     "LONGEST_QUEUED_LIST",
     "Machine",
     "Multiprocessors",
+    "Numbering",
+    "Outline",
+    "PairPlan",
     "Plan",
     "Schedule",
     "VectorUnit",
+    "Walk",
+    "choose_pair_plan",
     "choose_plan",
     "gpu_schedules",
     "gpu_workers",

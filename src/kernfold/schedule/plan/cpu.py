@@ -17,8 +17,11 @@ _SHORTEST_TASK: Final = 100_000
 _LONGEST_TASK: Final = 150_000_000
 
 
-def cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -> Plan:
-    work = Work(body, exp_cost=10)
+def cpu_work(body: Body) -> Work:
+    return Work(body, exp_cost=10)
+
+
+def cpu_schedule(body: Body, work: Work, unit: VectorUnit, rows: int) -> Schedule:
     lanes = unit.vector_bytes // ITEMSIZE[body.float_dtype]
     # Independent pairs hide latency. They come from several rows if there are enough, else from several columns;
     # a log-sum-exp needs the columns anyway, to check its shift once for all of them.
@@ -33,6 +36,20 @@ def cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -
         copies, chunk = 1, chunk if body.has_loops and work.list_length <= _LONGEST_REGISTER_LIST else 1
     if body.is_long:
         copies = chunk = 1
+    return Schedule(lanes, copies, chunk, tile=0, longest_register_list=_LONGEST_REGISTER_LIST)
+
+
+def cpu_span(work: Work, schedule: Schedule, steps: int, longest: int) -> int:
+    """The most steps that a task should take, if all of them together take `steps` and one row `longest`."""
+    cost = work.per_pair * schedule.rows_per_lane
+    warm_up = schedule.rows_per_lane * work.warm_up(schedule.lanes, longest, _LONGEST_REGISTER_LIST)
+    return min(max(steps // _TASKS, (_SHORTEST_TASK + 4 * warm_up) // cost), _LONGEST_TASK // cost)
+
+
+def cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -> Plan:
+    work = cpu_work(body)
+    schedule = cpu_schedule(body, work, unit, rows)
+    lanes, copies = schedule.lanes, schedule.rows_per_lane
     row_blocks = ceil_div(rows, lanes * copies)
     groups = batches * row_blocks
 
@@ -44,5 +61,4 @@ def cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -
     span = span_of(cols, min(splits, work.most_splits(groups * lanes * copies, cols)))
     columns = min(span, cols)
     cost = copies * (columns * work.per_pair + work.warm_up(lanes, columns, _LONGEST_REGISTER_LIST) + 100)
-    schedule = Schedule(lanes, copies, chunk, tile=0, longest_register_list=_LONGEST_REGISTER_LIST)
     return Plan(schedule, batches, row_blocks, max(ceil_div(cols, span), 1), span, cost)

@@ -11,8 +11,8 @@ from kernfold.schedule.body import Body, words
 from kernfold.schedule.plan.records import BLOCK, CHAIN, LONGEST_QUEUED_LIST, Multiprocessors, Plan, Schedule
 from kernfold.schedule.plan.work import Work, ceil_div, largest_power_of_two, span_of
 
-_WARP: Final = 32
-_WARP_SCHEDULERS: Final = 4
+WARP: Final = 32
+WARP_SCHEDULERS: Final = 4
 _TASKS_PER_MULTIPROCESSOR: Final = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # Lanes, rows a lane and chunk for sums of a dozen operations or fewer. Measured on an H100.
 _LIGHT_SUM: Final = (256, 6, 32)
@@ -20,7 +20,7 @@ _LONGEST_REGISTER_LIST: Final = 12
 # What a thread may hold of its rows and their results, out of 255.
 _ROW_REGISTERS: Final = 170
 # In clock cycles.
-_TASK_START: Final = 400
+TASK_START: Final = 400
 _SECOND_LAUNCH: Final = 12_000
 _MERGE_STEP: Final = 100
 _SHARED_BYTES: Final = 48 << 10
@@ -31,7 +31,7 @@ _SCRATCH_BYTES: Final = 512 << 20
 _TASK_SCRATCH_BYTES: Final = 2 << 20
 
 
-def _work(body: Body) -> Work:
+def gpu_work(body: Body) -> Work:
     return Work(body, exp_cost=30 if body.float_dtype == FLOAT64 else 1)
 
 
@@ -46,9 +46,9 @@ def _tile(column_bytes: int, lanes: int, rows_per_lane: int) -> int:
 def gpu_schedules(body: Body) -> Iterator[Schedule]:
     """From the most rows a task to the fewest. The bounds keep registers and unrolled code in check."""
     if body.is_long:
-        yield Schedule(_WARP, 1, chunk=1, tile=0, longest_register_list=_LONGEST_REGISTER_LIST)
+        yield Schedule(WARP, 1, chunk=1, tile=0, longest_register_list=_LONGEST_REGISTER_LIST)
         return
-    work = _work(body)
+    work = gpu_work(body)
     only_adds = all(isinstance(reduction, Sum) for reduction in body.reductions)
     loads = ceil_div(words(body.columns.values), 4)
     can_stage = all(node.op != "table" for node in body.columns.values)
@@ -75,17 +75,30 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
         pass  # warps that share a tile would wait for each other's sorts
     elif body.has_loops:
         rows_per_lane = (rows for rows in (2, 1) if rows <= max(most_rows, 1))
-        yield from filter(scratch_fits, (schedule(4 * _WARP, rows) for rows in rows_per_lane))
+        yield from filter(scratch_fits, (schedule(4 * WARP, rows) for rows in rows_per_lane))
     elif sharing_rows > max(most_rows, 1) and not work.list_length:
         rows = largest_power_of_two(sharing_rows, 4)
-        yield schedule(4 * _WARP, rows, largest_power_of_two(2000 // (work.code_size * rows), 8))
+        yield schedule(4 * WARP, rows, largest_power_of_two(2000 // (work.code_size * rows), 8))
     else:
         if only_adds and most_rows >= 8 and loads <= 1:
             # With two loops in one kernel, more resident threads measured faster than more registers.
             prescaled = body.near_origin is not None
             yield replace(schedule(*_LIGHT_SUM), prescaled=prescaled, branch_free=not prescaled)
-        yield schedule(4 * _WARP, largest_power_of_two(most_rows, 4))
-    yield schedule(_WARP, 1)
+        yield schedule(4 * WARP, largest_power_of_two(most_rows, 4))
+    yield schedule(WARP, 1)
+
+
+def with_lanes(body: Body, schedule: Schedule, lanes: int) -> Schedule:
+    tile = schedule.tile and _tile(16 * ceil_div(words(body.columns.values), 4), lanes, schedule.rows_per_lane)
+    return replace(schedule, lanes=lanes, tile=tile)
+
+
+def step_cost(body: Body, work: Work, schedule: Schedule) -> float:
+    """The instructions of a lane for one column."""
+    column_words = words(body.columns.values)
+    loads = work.per_pair // 4 if body.has_loops else ceil_div(column_words, 4)
+    # The lanes of a task share the work of staging.
+    return schedule.rows_per_lane * work.per_pair + 2 * loads + 8 * column_words / schedule.lanes
 
 
 def gpu_workers(multiprocessors: int, lanes: int, scratch_bytes: int) -> int:
@@ -96,13 +109,8 @@ def gpu_workers(multiprocessors: int, lanes: int, scratch_bytes: int) -> int:
 @lru_cache(maxsize=256)
 def _options(body: Body) -> tuple[Work, list[tuple[Schedule, float]]]:
     """The schedules worth trying, each with its instructions for one column."""
-    work, column_words = _work(body), words(body.columns.values)
-    loads = work.per_pair // 4 if body.has_loops else ceil_div(column_words, 4)
-    # The lanes of a task share the work of staging.
-    return work, [
-        (each, each.rows_per_lane * work.per_pair + 2 * loads + 8 * column_words / each.lanes)
-        for each in gpu_schedules(body)
-    ]
+    work = gpu_work(body)
+    return work, [(each, step_cost(body, work, each)) for each in gpu_schedules(body)]
 
 
 def gpu_plan(body: Body, gpu: Multiprocessors, batches: int, rows: int, cols: int) -> Plan:
@@ -116,11 +124,11 @@ def gpu_plan(body: Body, gpu: Multiprocessors, batches: int, rows: int, cols: in
         for wanted in sorted({1, *(min(splits, most) for splits in (2, 8, *filling) if splits)}):
             span = span_of(cols, wanted)
             splits, columns = ceil_div(cols, span) or 1, min(span, cols)
-            warm_up = work.warm_up(_WARP, columns, schedule.longest_register_list)
+            warm_up = work.warm_up(WARP, columns, schedule.longest_register_list)
             cost = int(columns * column_cost) + schedule.rows_per_lane * warm_up
             # The busiest multiprocessor sets the time, and it takes a few warps to hide each other's stalls.
-            turns = ceil_div(groups * splits, gpu.count) * schedule.lanes / (_WARP * _WARP_SCHEDULERS)
-            cycles = (cost + _TASK_START) * (turns + 1)
+            turns = ceil_div(groups * splits, gpu.count) * schedule.lanes / (WARP * WARP_SCHEDULERS)
+            cycles = (cost + TASK_START) * (turns + 1)
             if splits > 1:
                 cycles += _SECOND_LAUNCH + splits * _MERGE_STEP * (1 + 4 * work.list_length)
             if best is None or cycles < best[0]:

@@ -1,6 +1,7 @@
 """Machines, and what is chosen for them."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Final, NamedTuple
 
 # Terms added plainly before a compensated step: at worst 31 roundings, under 16 eps.
@@ -29,6 +30,29 @@ class Multiprocessors:
 Machine = VectorUnit | Multiprocessors
 
 
+class Numbering(Enum):
+    """How a kernel finds the place of a pair in its set."""
+
+    UNUSED = auto()
+    ENTRIES = auto()  # lists that are in the order of the set
+    TABLE = auto()  # other lists
+    ROWS = auto()  # ranges, in which the pairs of a row follow each other
+    COLUMNS = auto()  # their transpose
+
+
+@dataclass(frozen=True)
+class Walk:
+    """How the pairs of a set are visited: by a list of columns for each lane, or by ranges that a task shares."""
+
+    by_lists: bool
+    numbering: Numbering = Numbering.UNUSED
+    # Whether ranges count positions in a table of the rows, and of the columns.
+    sorted_rows: bool = False
+    sorted_cols: bool = False
+    # Whether some ranges hold only for the lanes within a band.
+    banded: bool = False
+
+
 @dataclass(frozen=True)
 class Schedule:
     """With the problem, all that the code depends on. It changes speed and the order of sums, and nothing else."""
@@ -44,6 +68,7 @@ class Schedule:
     split: bool = False  # tasks leave partial results, which a second kernel merges
     batch_rank: int = 1
     index_dtype: str = "int32"
+    walk: Walk | None = None  # None visits all pairs
 
     @property
     def rows_per_task(self) -> int:

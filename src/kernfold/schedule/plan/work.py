@@ -51,6 +51,10 @@ class Work:
         # A sort costs about as much for each newcomer as inserting it in the longest list that does so.
         return int(self._lists * (entries(lanes * k) * 25 + entries(k) * 9 * min(k, LONGEST_QUEUED_LIST)))
 
+    @property
+    def most_partial_results(self) -> int:
+        return self._partial_bytes // max(2 * self.state_words, 1)
+
     def most_splits(self, rows: int, cols: int) -> int:
         return max(min(self._partial_bytes // max(2 * self.state_words * rows, 1), cols // BLOCK), 1)
 

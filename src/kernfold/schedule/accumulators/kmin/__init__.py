@@ -9,6 +9,7 @@ from kernfold.schedule.accumulators.base import Accumulator, Chunk, Component, P
 from kernfold.schedule.accumulators.kmin.bitonic import BufferedList, padded_length
 from kernfold.schedule.accumulators.kmin.lists import QueuedList, Shared, ShortList, SortedList
 from kernfold.schedule.accumulators.kmin.orders import FloatOrder, IntegerOrder
+from kernfold.schedule.evaluate import worst_value
 from kernfold.schedule.plan import LONGEST_QUEUED_LIST
 
 
@@ -39,7 +40,7 @@ class KMinAccumulator(Accumulator):
 
     def absorb(self, chunk: Chunk) -> None:
         for component, (values,) in chunk.components(0):
-            self._list(component).absorb(values, chunk.columns)
+            self._list(component).absorb(values, chunk.pairs)
 
     def save(self) -> None:
         for each in self._every_list():
@@ -53,4 +54,9 @@ class KMinAccumulator(Accumulator):
         write = self.writer()
         for each in self._every_list():
             for slot, entry in each.entries():
-                write(slot * self.width + each.component, {"value": self._order.value(entry), "index": entry.column})
+                value, column = self._order.value(entry), entry.column
+                if self.task.schedule.walk:
+                    is_padding = ~each.is_filled(entry)
+                    value = is_padding.where(worst_value(self.dtype, self._order.descending), value)
+                    column = is_padding.where(-1, column)
+                write(slot * self.width + each.component, {"value": value, **self.task.picked(column)})

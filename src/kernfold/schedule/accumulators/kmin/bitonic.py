@@ -12,7 +12,7 @@ from kernfold.schedule.accumulators.base import Component
 from kernfold.schedule.accumulators.kmin.lists import Shared, SortedList
 from kernfold.schedule.accumulators.kmin.orders import Entry
 from kernfold.schedule.ir import NewCell, Value
-from kernfold.schedule.task import Slots
+from kernfold.schedule.task import Pair, Slots
 
 # One pass over memory does this many levels of the network, on groups that fit in registers.
 _LEVELS: Final = 3
@@ -103,16 +103,19 @@ class BufferedList(SortedList):
         with b.when(b.op("any_lane", self._next_slot.get() > 2 * self._length - len(entries))):
             self._sort()
 
-    def absorb(self, values: Sequence[Value], columns: Sequence[Value]) -> None:
-        enter = [self.may_enter(value) for value in values]
+    def absorb(self, values: Sequence[Value], pairs: Sequence[Pair]) -> None:
+        enter = list(map(self.may_enter, values, pairs))
         with self.builder.when(self.builder.op("any_lane", reduce(Value.__or__, enter))):
-            self._append([self.order.entry(*pair) for pair in zip(values, columns, strict=True)], enter)
+            self._append(list(map(self.order.entry, values, [pair.entry for pair in pairs])), enter)
+
+    def is_filled(self, entry: Entry) -> Value:
+        return entry.column < self._last.column
 
     def merge(self) -> None:
         for record in self.task.split_records():
             for slot in self.slots():
                 entry = self.load(record, slot)
-                self._append([entry], [self.may_enter(self.order.value(entry))])
+                self._append([entry], [self.may_merge(entry)])
 
     def entries(self) -> Iterator[tuple[Component, Entry]]:
         self._sort()

@@ -9,7 +9,7 @@ from kernfold.formula.dtypes import INT64
 from kernfold.schedule.accumulators.base import Component
 from kernfold.schedule.accumulators.kmin.orders import Entry, EntryCell, IntegerOrder
 from kernfold.schedule.ir import NewCell, Value
-from kernfold.schedule.task import Section, Slots, Task
+from kernfold.schedule.task import Pair, Section, Slots, Task
 
 _QUEUE_LENGTH: Final = 8
 
@@ -49,8 +49,11 @@ class SortedList:
     def clear(self) -> None:
         """Empty what the list holds outside its cells."""
 
-    def absorb(self, values: Sequence[Value], columns: Sequence[Value]) -> None:
+    def absorb(self, values: Sequence[Value], pairs: Sequence[Pair]) -> None:
         raise NotImplementedError
+
+    def is_filled(self, entry: Entry) -> Value:
+        return entry.column >= 0
 
     def merge(self) -> None:
         raise NotImplementedError
@@ -66,8 +69,12 @@ class SortedList:
     def slots(self, unroll: int = 1) -> Iterator[Value]:
         return self.builder.loop(0, self.builder.const(self.k, INT64), unroll=unroll)
 
-    def may_enter(self, value: Value) -> Value:
-        return self.order.may_enter(value, self.worst_held.get())
+    def may_enter(self, value: Value, pair: Pair | None = None) -> Value:
+        may_enter = self.order.may_enter(value, self.worst_held.get())
+        return may_enter & pair.present if pair and pair.present else may_enter
+
+    def may_merge(self, entry: Entry) -> Value:
+        return self.may_enter(self.order.value(entry)) & self.is_filled(entry)
 
     def load(self, record: Value, slot: Component) -> Entry:
         return Entry(*(section.of(record).after(self.component * self.k).get(slot) for section in self._sections))
@@ -90,11 +97,12 @@ class ShortList(SortedList):
             cell.set(insertion.step(cell.get()))
         self.worst_held.set(self.order.value(self._cells[-1].get()))
 
-    def absorb(self, values: Sequence[Value], columns: Sequence[Value]) -> None:
-        with self.builder.when(reduce(Value.__or__, map(self.may_enter, values))):
-            for value, column in zip(values, columns, strict=True):
-                with self.builder.when(self.may_enter(value)) if len(values) > 1 else nullcontext():
-                    self._insert(self.order.entry(value, column))
+    def absorb(self, values: Sequence[Value], pairs: Sequence[Pair]) -> None:
+        with self.builder.when(reduce(Value.__or__, map(self.may_enter, values, pairs))):
+            for value, pair in zip(values, pairs, strict=True):
+                with self.builder.when(self.may_enter(value, pair)) if len(values) > 1 else nullcontext():
+                    entry = self.order.entry(value, pair.entry)
+                    self._insert(entry.chosen(pair.present, self.order.empty) if pair.present else entry)
 
     def merge(self) -> None:
         b = self.builder
@@ -131,9 +139,8 @@ class QueuedList(SortedList):
             cell.set(self.order.empty)
         self.worst_held.set(self.order.value(self.load(self.task.record, self.k - 1)))
 
-    def _offer(self, value: Value, entry: Callable[[], Entry]) -> None:
+    def _offer(self, enters: Value, entry: Callable[[], Entry]) -> None:
         b = self.builder
-        enters = self.may_enter(value)
         with b.when(b.op("any_lane", enters)):
             behind = [*(cell.get() for cell in self._queue[1:]), entry()]
             for cell, successor in zip(self._queue, behind, strict=True):
@@ -141,9 +148,9 @@ class QueuedList(SortedList):
             with b.when(b.op("any_lane", self._queue[0].get().column >= 0)):
                 self._flush()
 
-    def absorb(self, values: Sequence[Value], columns: Sequence[Value]) -> None:
-        for value, column in zip(values, columns, strict=True):
-            self._offer(value, partial(self.order.entry, value, column))
+    def absorb(self, values: Sequence[Value], pairs: Sequence[Pair]) -> None:
+        for value, pair in zip(values, pairs, strict=True):
+            self._offer(self.may_enter(value, pair), partial(self.order.entry, value, pair.entry))
 
     def save(self) -> None:
         self._flush()
@@ -151,7 +158,8 @@ class QueuedList(SortedList):
     def merge(self) -> None:
         for record in self.task.split_records():
             for slot in self.slots():
-                self._offer(self.order.value(self.load(record, slot)), partial(self.load, record, slot))
+                entry = self.load(record, slot)
+                self._offer(self.may_merge(entry), partial(self.load, record, slot))
 
     def entries(self) -> Iterator[tuple[Component, Entry]]:
         self._flush()

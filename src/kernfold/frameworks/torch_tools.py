@@ -1,0 +1,81 @@
+"""Tables of pair sets, built on a GPU by torch."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernfold.sparse.tools import Table, Tools
+
+# The private call is several times faster than the public one.
+current_stream: Callable[[int | None], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """torch.func would wrap a new tensor, which would then be of no use once it has returned."""
+    guard: AbstractContextManager[Any] = torch._C._DisableFuncTorch()
+    return guard
+
+
+class TorchTools(Tools):
+    xp = torch
+
+    def __init__(self, gpu: int | None) -> None:
+        self.gpu, self.device = gpu, torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch_tools, (self.gpu,)
+
+    def working(self) -> AbstractContextManager[Any]:
+        return outside_transforms()
+
+    def upload(self, array: np.ndarray) -> Table:
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"])).to(
+            self.device, non_blocking=True
+        )
+
+    def download(self, table: Table) -> np.ndarray:
+        with outside_transforms():
+            return np.asarray(table.numpy(force=True))
+
+    def address(self, table: Table) -> int:
+        address: int = table.data_ptr()
+        return address
+
+    def stream(self) -> int:
+        return 0 if self.gpu is None else current_stream(self.gpu)
+
+    def cast(self, table: Table, dtype: str, copy: bool = False) -> Table:
+        return table.to(getattr(torch, dtype), copy=copy).contiguous()
+
+    def take(self, table: Table, positions: Table) -> Table:
+        return table.index_select(0, positions)
+
+    def sort(self, keys: Table, bound: int) -> tuple[Table, Table]:
+        # A radix sort takes half as many passes over narrow keys.
+        keys, order = torch.sort(keys.int() if bound < 2**31 else keys, stable=True)
+        return keys, order
+
+    def offsets(self, sorted_keys: Table, bound: int) -> Table:
+        return torch.searchsorted(sorted_keys, torch.arange(bound + 1, dtype=sorted_keys.dtype, device=self.device))
+
+    def repeated(self, values: Table, counts: Table, total: int) -> Table:
+        return values.repeat_interleave(counts, output_size=total)
+
+    def most_repeats(self, keys: Table) -> Table:
+        """Keys that agree in their lower bits are counted together."""
+        slots = 1 << len(keys).bit_length()
+        return self.full(slots, 0).index_add_(0, keys & (slots - 1), self.full(1, 1).expand(len(keys))).max()
+
+    def at_most(self, count: Table, bound: int) -> int:
+        return bound
+
+
+@cache
+def torch_tools(gpu: int | None) -> TorchTools:
+    return TorchTools(gpu)

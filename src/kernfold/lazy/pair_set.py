@@ -1,0 +1,131 @@
+"""The pair set that users hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kernfold.formula.dtypes import WORKING
+from kernfold.formula.node import ROW
+from kernfold.frameworks.gathers import moved, picks_of
+from kernfold.frameworks.place import Place
+from kernfold.lazy import shapes, terms, trailing
+from kernfold.lazy.array import Array, LazyArray
+from kernfold.lazy.layout import Layout, points_layout, whole_number
+from kernfold.lazy.pair_calls import SHIFT, check_data_length
+from kernfold.lazy.restriction import check_fit, described
+from kernfold.lazy.terms import Term
+from kernfold.lazy.values import pair_indices
+from kernfold.sparse.band import Band
+from kernfold.sparse.source import Pairs, Size
+from kernfold.sparse.within import Within
+
+
+def as_size(shape: Any) -> Size:
+    """From (M, N), or from one number for both."""
+    lengths = shapes.whole_numbers([shape], "A length in `shape`")
+    if not isinstance(shape, tuple | list):
+        lengths *= 2
+    if len(lengths) != 2 or min(lengths) < 0:
+        raise ValueError(f"The shape of a pair set is (M, N), both 0 or more, not {shape}.")
+    return lengths[0], lengths[1]
+
+
+class PairSet:
+    """Some of the pairs (i, j), in a fixed order, for `LazyArray.on`. The functions of `kf.pairs` build one.
+
+    It keeps what kernels need to visit it, so build it once. It serves arrays of any framework and device.
+    """
+
+    __slots__ = ("_cell", "_pairs", "_place")
+
+    def __init__(self, pairs: Pairs, place: Place, cell: Array | None = None) -> None:
+        self._pairs, self._place, self._cell = pairs, place, cell
+
+    @property
+    def T(self) -> PairSet:  # noqa: N802
+        """The pairs (j, i), in the same order."""
+        return PairSet(self._pairs.T, self._place, self._cell)
+
+    @property
+    def shape(self) -> Size | None:
+        """(M, N), or None for a set that takes the shape of the array that it restricts."""
+        shape = self._pairs.source.shape
+        return shape and self._pairs.oriented(shape)
+
+    def _own_size(self) -> Size | None:
+        """One that shows all the pairs."""
+        source = self._pairs.source
+        return self.shape or (None if isinstance(source, Band) else self._pairs.oriented(source.least_shape))
+
+    def __len__(self) -> int:
+        if (size := self._own_size()) is None:
+            raise TypeError("A band without a shape has no length. Build it with shape=(M, N).")
+        return self._pairs.length(size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"PairSet({described(self._pairs)}" + (f", {len(self):,} pairs)" if self._own_size() else ")")
+
+    def indices(self, shape: Any = None) -> tuple[Array, Array]:
+        """The int64 row and column of each pair, as arrays of the kind that the set was built from.
+
+        A band that was built without a `shape` needs one here.
+        """
+        size = self._own_size() if shape is None else as_size(shape)
+        if size is None:
+            raise ValueError(
+                "The pairs of a band depend on the shape of the array. Pass shape=(M, N), or call K.on(band).indices()."
+            )
+        check_fit(self._pairs, Layout((), *size, ()))
+        return pair_indices(self._pairs, size, self._place)
+
+    def data(self, values: Array, axis: int = -2) -> LazyArray:
+        """One value for each pair, in the order of `indices`, as a lazy array on this set.
+
+        `axis` names the axis of the pairs, as in `kf.rows`: batch axes come before it, and trailing axes after it.
+        """
+        array, info = terms.as_array(values, self._place)
+        layout = points_layout(info[1], whole_number(axis, "axis"), ROW)
+        term = terms.data_term(array, info, layout.batch, layout.value, self._pairs)
+        if self._own_size():
+            check_data_length(self._pairs, len(self), term)
+        return LazyArray(term)
+
+    def shift(self, cell: Array | None = None) -> LazyArray:
+        """What to add to `y_j` for its periodic image, of shape (M, N, D). It is differentiable in `cell`.
+
+        By default that is the cell that the set was built with.
+        """
+        source = self._pairs.source
+        if not isinstance(source, Within) or self._cell is None:
+            raise ValueError(f"This pair set ({described(self._pairs)}) has no cell. Pass one to kf.pairs.within.")
+        cell, (place, shape, _) = terms.as_array(self._cell if cell is None else cell, self._place)
+        if shape != (own := tuple(self._cell.shape)):
+            raise ValueError(
+                f"The set was built with a cell of shape {own}, so its shift cannot take the shape {shape}."
+            )
+        tools = place.tools
+        with tools.working():
+            images = source.kept(("images", place), lambda: place.from_table(tools.taken(source.images, source.tools)))
+        vectors = terms.floating(_cell_of_each_row(source, cell))
+        counts = terms.data_term(*terms.as_array(images), (), (shape[-1], 1), Pairs(source))
+        steps = terms.elementwise("mul", terms.derived(counts, "cast", SHIFT, dtype=vectors.dtype), vectors)
+        shift = trailing.total(steps, (0,), keepdims=False)
+        return LazyArray(terms.transposed(terms.unary("neg", shift)) if self._pairs.turned else shift)
+
+
+def _cell_of_each_row(source: Within, cell: Array) -> Term:
+    cell, info = terms.as_array(cell)
+    place, shape, dtype = info
+    if source.row_labels is None:
+        return terms.array_term(cell, info, Layout((), 1, 1, shape[-2:]))
+    tools = place.tools
+    with tools.working():
+        picks = source.kept(
+            ("cells", tools), lambda: picks_of(tools, tools.taken(source.row_labels, source.tools), len(cell))
+        )
+    flat = place.converted(cell, WORKING[dtype]).reshape((1, len(cell), -1))
+    each = moved(place, flat, WORKING[dtype], picks, True, place.gpu)
+    return terms.stored_term(each, Layout((), each.shape[1], 1, shape[-2:]))

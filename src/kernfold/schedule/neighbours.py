@@ -1,0 +1,140 @@
+"""The kernel that finds the neighbours of one point in a cell list. It runs twice: to count, then to write them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import reduce
+from typing import Any, Final, NamedTuple, TypeVar
+
+from kernfold.formula.dtypes import FLOAT64, INT32, INT64
+from kernfold.schedule.ir import Cell, Value
+
+Integers = TypeVar("Integers", bound=Any)
+
+_ODD: Final = 0x2545F4914F6CDD1D
+# A brick has this many bins along each axis.
+BRICK: Final = 4
+
+
+def bucket_of(label: Integers, bins: Sequence[Integers], mask: Integers | int) -> Integers:
+    """Of arrays or of a kernel's values. Bricks are hashed, so empty space takes no memory.
+
+    Bins keep their place within the brick. So adjacent ones never share a bucket, and no neighbour is met twice.
+    """
+    mixed, place = label * _ODD, label * 0
+    for each in bins:
+        mixed = (mixed + (each >> 2)) * _ODD
+        mixed = mixed ^ (mixed >> 29)
+        place = place * BRICK + (each & (BRICK - 1))
+    bucket: Integers = (((mixed * _ODD) >> 24) * BRICK ** len(bins) + place) & mask
+    return bucket
+
+
+class Words(NamedTuple):
+    """The kernel's arguments. The points of both sides, with their bins and labels, are sorted by bucket."""
+
+    limit: Any  # of the squared distance
+    mask: Any
+    row_points: Any
+    row_bins: Any
+    row_labels: Any
+    row_wraps: Any
+    row_order: Any
+    col_points: Any
+    col_labels: Any
+    col_wraps: Any
+    col_order: Any
+    starts: Any  # of each bucket among the columns
+    reaches: Any
+    vectors: Any
+    divisions: Any
+    totals: Any  # the counts to write, or the offsets to write at
+    columns: Any = 0
+    images: Any = 0
+
+
+class Search(NamedTuple):
+    """All that the kernel's code depends on."""
+
+    width: int
+    axes: int
+    periodic: bool
+    labelled: bool
+    cell_by_label: bool
+    self_pairs: bool
+    written_dtype: str | None = None  # of the columns; None counts them
+
+    def _words(self, position: Value, first_word: int) -> Words:
+        dtypes = dict.fromkeys(("row_points", "col_points", "vectors"), f"*{FLOAT64}")
+        dtypes |= {"limit": FLOAT64, "mask": INT64, "columns": f"*{self.written_dtype or INT64}", "images": f"*{INT32}"}
+        fields = enumerate(Words._fields, first_word)
+        return Words(*(position.builder.argument(word, dtypes.get(name, f"*{INT64}")) for word, name in fields))
+
+    def _bins_around(self, words: Words, own: Sequence[Value], cell: Value) -> Iterator[list[tuple[Value, Value]]]:
+        """Loops over the bins in reach. Each axis gives the bin within the cell, and the image that it is in."""
+        if not own:
+            yield []
+            return
+        for outer in self._bins_around(words, own[:-1], cell):
+            at = cell * self.axes + (len(own) - 1)
+            reach = words.reaches.advance(at).gather()
+            for unwrapped in at.builder.loop(own[-1] - reach, own[-1] + reach + 1):
+                image = at.builder.const(0, INT64)
+                if self.periodic:
+                    count = words.divisions.advance(at).gather()
+                    image = (count > 0).where((unwrapped + count * reach) / count.at_least(1) - reach, 0)
+                yield [*outer, (unwrapped - image * count if self.periodic else unwrapped, image)]
+
+    def emit(self, position: Value, first_word: int) -> None:
+        b, words, zero = position.builder, self._words(position, first_word), position.builder.const(0, INT64)
+        row = words.row_order.advance(position).gather()
+        point, own_bins = _fields(words.row_points, position, self.width), _fields(words.row_bins, position, self.axes)
+        label = words.row_labels.advance(position).gather() if self.labelled else zero
+        cell = label if self.cell_by_label else zero
+        if self.periodic:
+            vectors, wraps = _fields(words.vectors, cell, self.width**2), _fields(words.row_wraps, row, self.width)
+        found = Cell(words.totals.advance(row).gather() if self.written_dtype else zero)
+        for around in self._bins_around(words, own_bins, cell):
+            bins, images = zip(*around, strict=True)
+            shift, excluded = [], row
+            if self.periodic:
+                for axis in range(self.width):
+                    steps = (
+                        image.cast(FLOAT64) * each
+                        for image, each in zip(images, vectors[axis :: self.width], strict=True)
+                    )
+                    shift.append(reduce(Value.__add__, steps))
+                images = tuple(map(Value.__add__, images, wraps))
+                if not self.self_pairs:
+                    is_own = map(Value.equals, images, _fields(words.col_wraps, row, self.width))
+                    excluded = reduce(Value.__and__, is_own).where(row, -1)
+            bucket = words.starts.advance(bucket_of(label, bins, words.mask))
+            for other in b.loop(bucket.gather(), bucket.gather(1), unroll=1 if self.written_dtype else 2):
+                # In this order, a pair and its mirror image have the same distance to the last bit.
+                gaps = map(Value.__sub__, point, _fields(words.col_points, other, self.width))
+                squares = (gap * gap for gap in (map(Value.__sub__, gaps, shift) if shift else gaps))
+                is_near = reduce(Value.__add__, squares) <= words.limit
+                column = words.col_order.advance(other).gather()
+                if self.labelled:
+                    is_near &= words.col_labels.advance(other).gather().equals(label)
+                if not self.self_pairs:
+                    is_near &= ~column.equals(excluded)
+                with b.when(is_near) if self.written_dtype else nullcontext():
+                    entry = found.get().first_lane()
+                    if self.written_dtype:
+                        self._write(words, entry, column, images)
+                    found.set(entry + (1 if self.written_dtype else is_near.cast(INT64)))
+        if not self.written_dtype:
+            words.totals.advance(row).store(0, found.get().first_lane())
+
+    def _write(self, words: Words, entry: Value, column: Value, images: Sequence[Value]) -> None:
+        words.columns.advance(entry).store(0, column.cast(self.written_dtype or INT64))
+        if self.periodic:
+            for axis, (image, wrap) in enumerate(
+                zip(images, _fields(words.col_wraps, column, self.width), strict=True)
+            ):
+                words.images.advance(entry * self.width).store(axis, (image - wrap).cast(INT32))
+
+
+def _fields(table: Value, position: Value, count: int) -> list[Value]:
+    start = table.advance(position * count)
+    return [start.gather(field) for field in range(count)]

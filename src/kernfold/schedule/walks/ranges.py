@@ -1,0 +1,62 @@
+"""The rows of a task share ranges of columns. Both are counted as positions in `row_order` and `col_order`, if any.
+
+`tasks` holds the bounds of each task's rows, of its entries in `ranges`, and of the columns to which it clips those.
+`ranges` holds the bounds of each range, its shift, and whether it crosses an edge of the band. The place of a pair in
+the set is the shift, plus the entry of `offsets` at the position on one side, plus the position on the other.
+"""
+
+from collections.abc import Iterator
+
+from kernfold.formula.dtypes import INT32, INT64, LARGEST
+from kernfold.problem.problem import Problem
+from kernfold.schedule.ir import Builder, Value
+from kernfold.schedule.plan import Numbering, Schedule
+from kernfold.schedule.task import Pair
+from kernfold.schedule.walks.stages import StageTask
+
+
+class RangesTask(StageTask):
+    def __init__(self, builder: Builder, problem: Problem, schedule: Schedule) -> None:
+        super().__init__(builder, problem, schedule)
+        self._first_row, last_row, *bounds = self._fields("tasks", self._number, 6)
+        self._ranges, self._window = bounds[:2], bounds[2:]
+        position = self._first_row + builder.lane().cast(INT64)
+        self._is_row = position < last_row
+        self._row_position = position = position.at_most(last_row - 1)
+        self.row = self._table("row_order", position).gather() if self._walk.sorted_rows else position
+        if self._walk.numbering is Numbering.ROWS:
+            self._row_offset = self._table("offsets", position).gather()
+        # Within a range that crosses an edge of the band, the first and the last step of each lane.
+        self._steps: list[Value] | None = None
+
+    def spans(self) -> Iterator[None]:
+        b = self.builder
+        for number in b.loop(self._ranges[0], self._ranges[1]):
+            start, stop, self._shift, crosses = self._fields("ranges", number, 4)
+            self.start, self.stop = start.at_least(self._window[0]), stop.at_most(self._window[1])
+            if not self._walk.banded:
+                yield
+                continue
+            with b.when(crosses.equals(0)):
+                yield
+            with b.when(crosses > 0):
+                ends = (self.row + (self._size(end) - self.start) for end in ("lowest", "highest"))
+                self._steps = [end.at_least(-1).at_most(LARGEST[INT32]).cast(INT32) for end in ends]
+                yield
+                self._steps = None
+
+    def pair_at(self, position: Value) -> Pair:
+        column = self._table("col_order", position).gather() if self._walk.sorted_cols else position
+        present = number = first_number = None
+        if self._steps:
+            step = (position - self.start).cast(INT32)
+            present = (self._steps[0] <= step) & (step <= self._steps[1])
+        if self._walk.numbering is Numbering.ROWS:
+            number = self._row_offset + (position + self._shift)
+        elif self._walk.numbering is Numbering.COLUMNS:
+            offset = self._table("offsets", position).gather() + self._shift
+            number, first_number = offset + self._row_position, offset + self._first_row
+        return Pair(column, column, present.where(number, 0) if present and number else number, present, first_number)
+
+    def has_pairs(self) -> Value:
+        return self._ranges[0] < self._ranges[1]

@@ -1,0 +1,1 @@
+"""Pair sets, and the tables by which kernels visit them."""

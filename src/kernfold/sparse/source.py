@@ -1,0 +1,199 @@
+"""What all pair sets have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, Final, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from kernfold.problem.problem import Extent, Problem
+from kernfold.problem.reductions import Selection
+from kernfold.runtime.dispatch import new_launch
+from kernfold.runtime.launch import Launch
+from kernfold.runtime.steps import Itinerary
+from kernfold.schedule.plan import Outline, PairPlan
+from kernfold.sparse.lists import Lists, listed
+from kernfold.sparse.tools import HOST, Table, Tools
+
+Size = tuple[int, int]
+Kept = TypeVar("Kept")
+
+_MOST_KEPT: Final = 128
+# Ranges give way to lists if they would leave most of so many lanes idle, and the lists are no longer than that.
+_NOMINAL_LANES: Final = 16
+_LEAST_BUSY_SHARE: Final = 0.3
+
+
+class Structure(Protocol):
+    """The pairs of a set, row by row."""
+
+    def outline(self, numbered: bool) -> Outline: ...
+
+    def itinerary(self, plan: PairPlan, tools: Tools) -> Itinerary: ...
+
+
+class SharedRanges(Structure, Protocol):
+    def row_counts(self) -> np.ndarray: ...
+
+    def indices(self) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+class Home(Protocol):
+    """The arrays of a formula."""
+
+    tools: Tools
+
+    def __hash__(self) -> int: ...
+
+    def from_table(self, table: Table) -> Any:
+        """A table of `tools` as an array here, without a copy."""
+
+
+class Needs(NamedTuple):
+    turned: bool
+    numbered: bool = False
+    ascending: bool = False  # columns, so that a tie goes to the lowest
+
+
+class Source:
+    """A pair set as it was built, with what has been derived from it since.
+
+    Without a `shape` it fits any array of at least `least_shape`. Every `size` is one that it fits, before turning.
+    """
+
+    name: str
+    shape: Size | None = None
+    least_shape: Size = (0, 0)
+    repeats = False  # whether a row may have a column more than once
+    has_ranges = False
+    tools: Tools = HOST
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": {}}
+
+    def count(self, size: Size) -> int:
+        raise NotImplementedError
+
+    def indices(self, size: Size) -> tuple[Table, Table]:
+        """They may be the set's own tables, of any integer dtype."""
+        raise NotImplementedError
+
+    def row_counts(self, size: Size, turned: bool) -> Table:
+        raise NotImplementedError
+
+    def _structure(self, size: Size, needs: Needs) -> Structure:
+        raise NotImplementedError
+
+    def kept(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
+        """What `build` gave for `key` before, if it is among the latest results."""
+        found: Kept | None = self._kept.get(key)
+        if found is None:
+            with self.tools.working():
+                found = self._kept[key] = build()
+            for old in list(self._kept)[:-_MOST_KEPT]:
+                self._kept.pop(old, None)
+        return found
+
+    def _listed(self, size: Size, needs: Needs, longest: int = 0) -> Lists:
+        def build() -> Lists:
+            order = slice(None, None, -1 if needs.turned else 1)
+            rows, cols = self.indices(size)[order]
+            return listed(
+                self.tools, rows, cols, (size[needs.turned], size[not needs.turned]), longest, needs.ascending
+            )
+
+        return self.kept(("lists", size, needs.turned, needs.ascending), build)
+
+    def structure(self, size: Size, needs: Needs, tools: Tools) -> Structure:
+        with self.tools.working():
+            found = self._structure(size, needs)
+        if isinstance(found, Lists) and found.tools is not tools:
+            return self.kept(("moved", size, needs, tools), lambda: found.moved(tools))
+        return found
+
+
+class RangeSource(Source):
+    """A set whose rows share ranges of columns. Its pairs are in the order of their rows, then of their columns."""
+
+    has_ranges = True
+
+    def _new_ranges(self, size: Size, turned: bool, numbered: bool) -> SharedRanges:
+        raise NotImplementedError
+
+    def _ranges(self, size: Size, turned: bool = False, numbered: bool = True) -> SharedRanges:
+        return self.kept(("ranges", size, turned, numbered), lambda: self._new_ranges(size, turned, numbered))
+
+    def count(self, size: Size) -> int:
+        _, heights, widths = self._ranges(size).outline(False)
+        return int(heights @ widths)
+
+    def indices(self, size: Size) -> tuple[Table, Table]:
+        return self._ranges(size).indices()
+
+    def row_counts(self, size: Size, turned: bool) -> Table:
+        return self._ranges(size, turned).row_counts()
+
+    def _structure(self, size: Size, needs: Needs) -> Structure:
+        if self.repeats:
+            return self._listed(size, needs)
+        ranges, count = self._ranges(size, needs.turned, needs.numbered or not needs.turned), self.count(size)
+        visited = ranges.outline(False).steps(_NOMINAL_LANES)[0] * _NOMINAL_LANES
+        if count < _LEAST_BUSY_SHARE * visited and count <= _NOMINAL_LANES * sum(size):
+            return self._listed(size, needs._replace(ascending=False))
+        return ranges
+
+
+class _Route(NamedTuple):
+    source: Source
+    size: Size
+    needs: Needs
+    home: Home
+
+    def outline(self, numbered: bool) -> Outline:
+        return self.source.structure(self.size, self.needs, self.home.tools).outline(numbered)
+
+    def itinerary(self, plan: PairPlan) -> Itinerary:
+        def build() -> Itinerary:
+            tools = self.home.tools
+            found = self.source.structure(self.size, self.needs, tools).itinerary(plan, tools)
+            return found._replace(tables={name: self.home.from_table(each) for name, each in found.tables.items()})
+
+        return self.source.kept((*self[1:], plan.schedule.rows_per_task, plan.span), build)
+
+
+class Pairs(NamedTuple):
+    """A set, or its transpose."""
+
+    source: Source
+    turned: bool = False
+
+    @property
+    def T(self) -> Pairs:  # noqa: N802
+        return Pairs(self.source, not self.turned)
+
+    def oriented(self, both: tuple[Kept, Kept]) -> tuple[Kept, Kept]:
+        """Between the rows and columns of the source and these. It is its own inverse."""
+        return (both[1], both[0]) if self.turned else both
+
+    def length(self, size: Size) -> int:
+        size = self.oriented(size)
+        return self.source.kept(("count", size), lambda: self.source.count(size))
+
+    def row_counts(self, size: Size, tools: Tools) -> Table:
+        source, size = self.source, self.oriented(size)
+        key = ("row counts", size, self.turned, tools)
+        with tools.working():
+            return source.kept(key, lambda: tools.taken(source.row_counts(size, self.turned), source.tools))
+
+    def launch(self, problem: Problem, extent: Extent, gpu: int | None, home: Home) -> Launch:
+        def build() -> Launch:
+            selects = any(isinstance(reduction, Selection) for reduction in problem.reductions)
+            needs = Needs(self.turned, problem.numbers_pairs, selects)
+            with home.tools.working():
+                return new_launch(problem, extent, gpu, _Route(self.source, self.oriented(extent[1:3]), needs, home))
+
+        return self.source.kept((problem, extent, gpu, home, self.turned), build)

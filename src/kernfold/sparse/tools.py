@@ -1,0 +1,129 @@
+"""The array operations that build tables, where the indices already are: NumPy's here, a framework's on a GPU."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Final
+
+import numpy as np
+
+from kernfold.formula.dtypes import INT64
+
+# An array of some `Tools`.
+Table = Any
+
+
+class Tools:
+    """On a GPU, only `download` waits for the device. `xp` holds the functions that NumPy and torch spell alike."""
+
+    xp: Any = np
+    gpu: int | None = None
+    device: Any = "cpu"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "HOST"
+
+    def working(self) -> AbstractContextManager[Any]:
+        """Entered around any work on tables."""
+        return np.errstate(all="ignore")
+
+    def upload(self, array: np.ndarray) -> Table:
+        return array
+
+    def download(self, table: Table) -> np.ndarray:
+        return np.asarray(table)
+
+    def taken(self, table: Table, home: "Tools") -> Table:
+        return table if home is self else self.upload(home.download(table))
+
+    def address(self, table: Table) -> int:
+        address: int = table.ctypes.data
+        return address
+
+    def stream(self) -> int:
+        return 0
+
+    def cast(self, table: Table, dtype: str, copy: bool = False) -> Table:
+        """Contiguous."""
+        return np.array(table, dtype, copy=copy or None, order="C")
+
+    def arange(self, count: int, dtype: str = INT64) -> Table:
+        return self.xp.arange(count, dtype=getattr(self.xp, dtype), device=self.device)
+
+    def full(self, count: int, value: int) -> Table:
+        return self.xp.full((count,), value, dtype=self.xp.int64, device=self.device)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Table:
+        return self.xp.empty(shape, dtype=getattr(self.xp, dtype), device=self.device)
+
+    def take(self, table: Table, positions: Table) -> Table:
+        """Along the first axis."""
+        return table.take(positions, 0)
+
+    def sort(self, keys: Table, bound: int) -> tuple[Table, Table]:
+        """Keys from 0 up to `bound`, sorted stably, and the position that each had."""
+        bits = len(keys).bit_length()
+        if (keys[1:] >= keys[:-1]).all():
+            return keys, np.arange(len(keys))
+        if bound.bit_length() + bits > 63:
+            order = np.argsort(keys, kind="stable")
+            return keys[order], order
+        # NumPy sorts plain numbers with vector instructions, ten times as fast as it sorts stably.
+        packed = keys.astype(np.int64) << bits
+        packed |= np.arange(len(keys))
+        packed.sort()
+        return (packed >> bits).astype(keys.dtype, copy=False), packed & ((1 << bits) - 1)
+
+    def offsets(self, sorted_keys: Table, bound: int) -> Table:
+        """Where the run of each key from 0 to `bound` starts."""
+        return self.totals_before(np.bincount(sorted_keys, minlength=bound))
+
+    def totals_before(self, counts: Table) -> Table:
+        """With the total of all at the end."""
+        return self.xp.concatenate([self.full(1, 0), counts.cumsum(0)])
+
+    def repeated(self, values: Table, counts: Table, total: int) -> Table:
+        return np.repeat(values, counts)
+
+    def most_repeats(self, keys: Table) -> Table:
+        """A bound on how often any one key occurs. The host needs none, as `at_most` is exact there."""
+        return np.int64(len(keys))
+
+    def at_most(self, count: Table, bound: int) -> int:
+        """Room for `count` things, which are known to be no more than `bound`, without waiting for a device."""
+        return int(count)
+
+
+HOST: Final = Tools()
+
+
+class Checks:
+    """Conditions on the arrays of a constructor. On a GPU they are all read back at once."""
+
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
+        self._pending: list[tuple[Table, str]] = []
+
+    def require(self, holds: Table, refusal: str) -> None:
+        if self._tools is not HOST:
+            self._pending.append((holds.all(), refusal))
+        elif not holds.all():
+            raise ValueError(refusal)
+
+    def all_hold(self) -> Table:
+        return self._tools.xp.stack([holds for holds, _ in self._pending]).all() if self._pending else np.True_
+
+    def read(self, *numbers: Table) -> list[int]:
+        """The integers `numbers`, if all conditions hold."""
+        tools, flags = self._tools, [holds for holds, _ in self._pending]
+        found = tools.download(tools.xp.stack([tools.cast(each, INT64) for each in (*numbers, *flags)])).tolist()
+        for holds, (_, refusal) in zip(found[len(numbers) :], self._pending, strict=True):
+            if not holds:
+                raise ValueError(refusal)
+        return list(found[: len(numbers)])
+
+
+def runs(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`range(start, start + count)` for each, one after the other."""
+    before = HOST.totals_before(counts)
+    joined: np.ndarray = np.arange(before[-1]) + np.repeat(starts - before[:-1], counts)
+    return joined
