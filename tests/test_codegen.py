@@ -9,16 +9,20 @@ from dataclasses import replace
 
 import pytest
 import torch
+from pair_cases import CASES, M, N
 from programs import ELEMENTWISE
 from support import clouds, lazy_sqdist, run_python
 
 import kernfold as kf
 from kernfold.backends.cpu import jit
 from kernfold.backends.cpu.target import CpuTarget, host_target
-from kernfold.backends.cuda import nvrtc
+from kernfold.backends.cuda import nvrtc, printer
 from kernfold.runtime import cpu_launch, cuda_launch
+from kernfold.runtime.routines import routine_kernel
 from kernfold.schedule.body import body_of
+from kernfold.schedule.neighbours import Search, Words
 from kernfold.schedule.plan import Multiprocessors, choose_plan, gpu_schedules
+from kernfold.schedule.plan.pair_sets import gpu_list_schedule, gpu_range_schedules
 
 H100 = Multiprocessors(132)
 ARCHITECTURES = (75, 80, 90)
@@ -90,6 +94,48 @@ def test_cuda_compiles_every_reduction_on_every_schedule(name, dtype, launches):
         _compile_for_cuda(launch.problem, _schedule(launch, H100, 5, 50), [next(architectures)])
 
 
+def _pair_schedules(launch):
+    body, walk = body_of(launch.problem), launch.plan.schedule.walk
+    return [gpu_list_schedule(body, walk)] if walk.by_lists else list(gpu_range_schedules(body, walk))
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("case", ["unsorted segments", "band", "edges"])
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_cuda_compiles_every_reduction_on_every_form_of_pair_set(name, case, launches):
+    x, y = clouds(M, N, 4, dtype=torch.float32, grad=True)
+    scores = -lazy_sqdist(x, y).on(CASES[case]("cpu").pairs) / 0.5
+    result = (
+        REDUCTIONS[name](scores, y[:, :1]) if name != "wide" else (scores[..., None] * kf.cols(y.repeat(1, 18))).sum(1)
+    )
+    if result.requires_grad:
+        result.sum().backward()
+    for number, launch in enumerate([launches[0], launches[-1]]):
+        schedule = replace(_pair_schedules(launch)[-number], split=not number, index_dtype=("int32", "int64")[number])
+        _compile_for_cuda(launch.problem, schedule, [ARCHITECTURES[(len(name) + number) % 3]])
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("search", [Search(5, 3, False, False, False, True), Search(3, 3, True, True, True, False)])
+@pytest.mark.parametrize("written_dtype", [None, "int32"])
+def test_cuda_compiles_the_neighbour_search(search, written_dtype):
+    kernel = routine_kernel(search._replace(written_dtype=written_dtype), len(Words._fields), on_gpu=True)
+    for architecture in ARCHITECTURES:
+        assert nvrtc.compile_cubin(printer.print_module([kernel]), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("isa", TARGETS)
+def test_messages_are_loaded_a_vector_at_a_time(isa, launches):
+    h = clouds(M, N, 64, dtype=torch.float32)[1]
+    kf.cols(h).broadcast_to(M, N, 64).on(CASES["edges"]("cpu").pairs).sum(1)
+    (launch,), target = launches, TARGETS[isa]
+    schedule = replace(launch.plan.schedule, lanes=target.unit.vector_bytes // 4)
+    source = cpu_launch.generate(launch.problem, schedule, target)[1]
+    assert len(re.findall(r"load <4 x float>, ptr %v\d+\.t", source)) == 16 * schedule.lanes
+    assert jit.compile_object(source, target)
+    assert cuda_launch.generate(launch.problem, *_pair_schedules(launch))[1].count("__ldg((float4*)") == 16
+
+
 @needs_nvrtc
 def test_cuda_compiles_segments_and_subroutines(launches):
     x, y = clouds(5, 6, 1, dtype=torch.float32, grad=True)
@@ -99,7 +145,9 @@ def test_cuda_compiles_segments_and_subroutines(launches):
     lazy.sum(1).sum().backward()
     problem, schedule = launches[1].problem, _schedule(launches[1], H100, 5, 6)
     source = cuda_launch.generate(problem, schedule)[1]
-    assert "__noinline__ float tanh_float32" in source and "[&]()" in source
+    units = printer.separate_units(source)
+    assert "__noinline__ float tanh_float32" in source and len(units) > 2
+    assert all(cubin.startswith(b"\x7fELF") for cubin in nvrtc.compile_units(units, 80, threads=2))
     _compile_for_cuda(problem, schedule, [75])
 
 

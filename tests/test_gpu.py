@@ -1,6 +1,8 @@
 """What only a GPU can show. The other files run on it too, through the `device` fixture."""
 
 import threading
+import warnings
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -93,3 +95,42 @@ def test_mixed_devices_are_refused(gpu):
         kf.rows(x.to(gpu)).sum(0, device="cpu")
     with pytest.raises(ValueError, match="no device cuda:99"):
         kf.rows(np.ones((3, 2))).sum(0, device="cuda:99")
+
+
+@contextmanager
+def _counted_waits():
+    """torch warns at each wait for the device."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        waits = []
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            waits += [each for each in caught if "synchronizing CUDA operation" in str(each.message)]
+
+
+@pytest.mark.parametrize("name", ["segments", "blocks", "band", "edges", "sparse", "within", "periodic"])
+def test_building_a_pair_set_waits_once_and_using_it_never(name, gpu):
+    x, y = clouds(3000, 3000, dtype=torch.float32, device=gpu, grad=True)
+    labels, cell = (x[:, 0] * 3).long(), torch.eye(3, device=gpu)
+    ranges, i = torch.tensor([[0, 1000], [1000, 3000]], device=gpu), (y.flatten() ** 4 * 2999).long()
+    matrix = (torch.cdist(x, y) < 0.1).float().to_sparse_csr()
+    builders = {
+        "segments": lambda: kf.pairs.segments(labels, labels.flip(0)),
+        "blocks": lambda: kf.pairs.blocks(ranges, ranges, cell[:2, :2] > 0),
+        "band": lambda: kf.pairs.band(-50, 700),
+        "edges": lambda: kf.pairs.edges(i, i.flip(0)),
+        "sparse": lambda: kf.pairs.from_sparse(matrix),
+        "within": lambda: kf.pairs.within(x, y, 0.2),
+        "periodic": lambda: kf.pairs.within(x, y, 0.2, cell, cell[0] == 0, batch_x=labels, batch_y=labels),
+    }
+    with _counted_waits() as waits:
+        pairs = builders[name]()
+    assert len(waits) == (name != "band"), [(each.filename, each.lineno) for each in waits]
+    with _counted_waits() as waits:
+        d2 = ((kf.rows(x) - kf.cols(y) - (pairs.shift() if name == "periodic" else 0)) ** 2).sum(-1).on(pairs)
+        (d2.mean(1).sum() + d2.min(0).sum() + d2.values().sum() + d2.dense().sum()).backward()
+        d2.indices()
+    assert not waits, [(each.filename, each.lineno) for each in waits]

@@ -218,7 +218,7 @@ BAD = [
     (K.values, ValueError, r"\.on\(pairs\)"),
     (lambda: K.on(EDGES).kmin(0, 1), ValueError, "k = 0"),
     (lambda: EDGES.data(np.ones(3)), ValueError, "3 entries.*2 pairs"),
-    (lambda: (K * kf.pairs.band(0, 0).data(np.ones(3))).sum(), ValueError, "3 entries.*4 pairs"),
+    (lambda: (K * kf.pairs.band(0, 0).data(np.ones(3))).sum(1), ValueError, "3 entries.*4 pairs"),
     (EDGES.shift, ValueError, "no cell"),
     (lambda: kf.pairs.within(np.ones(3), None, 1, [[5]]).shift(np.eye(2)), ValueError, "cell of shape"),
     (lambda: kf.pairs.within(np.ones(3), torch.ones(3), 1), ValueError, "Cannot mix"),

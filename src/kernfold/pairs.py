@@ -54,7 +54,7 @@ def _integers(value: Any, name: str, shape: Sequence[int | None] = (None,), bool
     empty = tuple(length or 0 for length in shape)
     if given.shape == (0,) and not all(empty):
         given = given._replace(table=given.table.reshape(empty), shape=empty)
-    if given.dtype not in INTEGER_RANGE and math.prod(given.shape) and not (booleans and given.dtype == BOOL):
+    if given.dtype not in INTEGER_RANGE and all(given.shape) and not (booleans and given.dtype == BOOL):
         raise TypeError(f"{name} must hold {'booleans or ' * booleans}integers, not {given.dtype}. Convert it first.")
     if len(given.shape) != len(shape) or any(n not in (None, own) for n, own in zip(shape, given.shape, strict=True)):
         wanted = ", ".join("n" if length is None else str(length) for length in shape) + "," * (len(shape) == 1)

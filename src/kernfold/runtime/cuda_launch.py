@@ -12,6 +12,7 @@ from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache
+from kernfold.runtime.cores import get_num_threads
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.steps import Route
@@ -29,8 +30,25 @@ def generate(problem: Problem, schedule: Schedule) -> tuple[Program, str]:
 
 
 def cubin_for(source: str, architecture: int) -> bytes:
-    toolchain = f"{nvrtc.version()} {nvrtc.OPTIONS} sm_{architecture}"
-    return disk_cache.compiled(source, toolchain, lambda: nvrtc.compile_cubin(source, architecture))
+    return disk_cache.compiled(source, _toolchain(architecture), lambda: nvrtc.compile_cubin(source, architecture))
+
+
+def _toolchain(architecture: int) -> str:
+    return f"{nvrtc.version()} {nvrtc.OPTIONS} sm_{architecture}"
+
+
+def _cubin(source: str, device: driver.Device) -> bytes:
+    units = printer.separate_units(source)
+    # A driver runs the code of a newer NVRTC of its own major version, but does not promise to link it.
+    if len(units) == 1 or nvrtc.release() > driver.release():
+        return cubin_for(source, device.architecture)
+
+    def linked() -> bytes:
+        cubins = nvrtc.compile_units(units, device.architecture, get_num_threads())
+        with device:
+            return device.link(cubins)
+
+    return disk_cache.compiled(source, f"{_toolchain(device.architecture)} linked by {driver.release()}", linked)
 
 
 @cache
@@ -45,7 +63,7 @@ def _compiled(source: str, names: Sequence[str], device: driver.Device) -> list[
             f"The NVIDIA driver serves CUDA {driver.release()[0]} and cannot run code from {nvrtc.version()}. "
             "Update it, or install kernfold with its cuda12 extra in place of cuda13."
         )
-    return _module(cubin_for(source, device.architecture), tuple(names), device)
+    return _module(_cubin(source, device), tuple(names), device)
 
 
 def load_kernel(kernel: Kernel, gpu: int) -> Callable[[int, int, bytes], None]:

@@ -2,14 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from kernfold.schedule.ir import Do, Loop, Ref, Statement, When, statements
+from kernfold.schedule.ir import Do, Loop, Ref, Statement, When, defined_in
 
 _BY_LANE = ("lane", "load_lanes", "store_lanes")
-
-
-def _defined_in(body: list[Statement]) -> frozenset[Ref]:
-    results = (s.index if isinstance(s, Loop) else s.result if isinstance(s, Do) else None for s in statements(body))
-    return frozenset(result for result in results if result is not None)
 
 
 def _copied(body: list[Statement], copies: Sequence[int], lanes: int, private: frozenset[Ref]) -> Iterator[Statement]:
@@ -27,7 +22,7 @@ def _copied(body: list[Statement], copies: Sequence[int], lanes: int, private: f
             yield Loop(index, start, stop, statement.step, statement.unroll, inner)
         elif isinstance(statement, When):
             apart = statement.condition.varying
-            own = private | _defined_in(statement.body) if apart else private
+            own = private | defined_in(statement.body) if apart else private
             for group in [[copy] for copy in copies] if apart else [copies]:
                 inner = list(_copied(statement.body, group, lanes, own))
                 yield When(of(statement.condition, group[0]), inner, statement.is_segment)

@@ -94,6 +94,11 @@ def statements(body: list[Statement]) -> Iterator[Statement]:
             yield from statements(statement.body)
 
 
+def defined_in(body: list[Statement]) -> frozenset[Ref]:
+    results = (s.index if isinstance(s, Loop) else s.result if isinstance(s, Do) else None for s in statements(body))
+    return frozenset(result for result in results if result is not None)
+
+
 class Value:
     """A value under construction; its operators append to the builder. Numbers take the other operand's dtype."""
 

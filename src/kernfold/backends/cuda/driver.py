@@ -67,6 +67,18 @@ class Device:
     def __exit__(self, *exception: object) -> None:
         self._driver.cuCtxPopCurrent()
 
+    def link(self, cubins: Iterable[bytes]) -> bytes:
+        driver = self._driver
+        state = _checked(driver.cuLinkCreate(0, [], []), "start linking")
+        try:
+            kind = driver.CUjitInputType.CU_JIT_INPUT_CUBIN
+            for cubin in cubins:
+                _checked(driver.cuLinkAddData(state, kind, cubin, len(cubin), b"unit", 0, [], []), "link a kernel")
+            outcome = driver.cuLinkComplete(state)
+            return ctypes.string_at(int(_checked(outcome, "link a kernel")), outcome[2])
+        finally:
+            driver.cuLinkDestroy(state)
+
     def load(self, cubin: bytes, names: Iterable[str]) -> list[Any]:
         """The named kernels. They stay loaded, since queued launches and captured graphs may refer to them."""
         module = _checked(self._driver.cuModuleLoadData(cubin), "load a kernel")

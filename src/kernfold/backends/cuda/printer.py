@@ -2,14 +2,17 @@
 
 import math
 import struct
-from collections.abc import Sequence
-from typing import Final
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE
-from kernfold.schedule.ir import GROUP_BYTES, Do, Kernel, Loop, Ref, Statement, When, statements
+from kernfold.schedule.ir import GROUP_BYTES, Do, Kernel, Loop, Ref, Statement, When, defined_in, statements
 
 # The driver's limit on parameters passed by value is 4 KiB; more go through device memory.
 MOST_WORDS_BY_VALUE: Final = 512
+
+_NEXT_UNIT: Final = "\n\n// This part can be compiled on its own.\n"
+_SEGMENTS_PER_UNIT: Final = 3
 
 _TYPES: Final = {
     BOOL: "bool", INT32: "int", INT64: "long long", FLOAT32: "float", FLOAT64: "double",
@@ -118,21 +121,52 @@ def _operation(do: Do) -> str:
     return f"{_type(dtype)} {name} = {_expression(do, dtype)};"
 
 
-def _block(body: list[Statement], indent: str, lines: list[str]) -> None:
+class _Function(NamedTuple):
+    signature: str
+    lines: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join([f"\n{self.signature} {{", *self.lines, "}"])
+
+
+def _device_function(result: str, name: str, parameters: Iterable[Ref], lines: list[str], first: str = "") -> _Function:
+    listed = ", ".join(filter(None, [first, *(f"{_type(each.dtype)} {each.name}" for each in parameters)]))
+    return _Function(f'extern "C" __device__ __noinline__ {result} {name}({listed})', lines)
+
+
+def _segment_call(body: list[Statement], segments: list[_Function]) -> str:
+    """A segment hands its results on through scratch memory, so it takes what it reads by value."""
+    read: dict[Ref, None] = {}
+    for each in statements(body):
+        refs = (
+            each.args
+            if isinstance(each, Do)
+            else (each.start, each.stop)
+            if isinstance(each, Loop)
+            else [each.condition]
+        )
+        read.update(dict.fromkeys(refs))
+    own = defined_in(body)
+    name, inputs = f"segment{len(segments)}", [ref for ref in read if ref.name and ref not in own]
+    lines = _block(body, "  ", segments)
+    segments.append(_device_function("void", name, inputs, lines, "const Arguments& arguments, char* scratch"))
+    return f"{name}({', '.join(['arguments', 'scratch', *map(_name, inputs)])});"
+
+
+def _block(body: list[Statement], indent: str, segments: list[_Function]) -> list[str]:
+    lines = []
     for statement in body:
         if isinstance(statement, Do):
             lines.append(indent + _operation(statement))
-            continue
-        closing = "}"
-        if isinstance(statement, When) and statement.is_segment:
-            lines.append(f"{indent}if ({_name(statement.condition)}) [&]() __attribute__((noinline)) {{")
-            closing = "}();"
-        elif isinstance(statement, When):
-            lines.append(f"{indent}if (__builtin_expect({_name(statement.condition)}, 0)) {{")
+        elif isinstance(statement, When) and statement.is_segment:
+            lines.append(indent + _segment_call(statement.body, segments))
         else:
-            lines += [f"{indent}#pragma unroll {statement.unroll}", indent + _loop_header(statement)]
-        _block(statement.body, indent + "  ", lines)
-        lines.append(indent + closing)
+            if isinstance(statement, When):
+                lines.append(f"{indent}if (__builtin_expect({_name(statement.condition)}, 0)) {{")
+            else:
+                lines += [f"{indent}#pragma unroll {statement.unroll}", indent + _loop_header(statement)]
+            lines += [*_block(statement.body, indent + "  ", segments), indent + "}"]
+    return lines
 
 
 def _loop_header(loop: Loop) -> str:
@@ -140,34 +174,42 @@ def _loop_header(loop: Loop) -> str:
     return f"for ({_type(loop.index.dtype)} {index} = {start}; {index} < {stop}; {index} += {loop.step}) {{"
 
 
-def _subroutines(kernels: Sequence[Kernel], lines: list[str]) -> None:
+def _subroutines(kernels: Sequence[Kernel]) -> Iterator[_Function]:
     calls = (do for kernel in kernels for do in statements(kernel.body) if isinstance(do, Do) and do.op == "subroutine")
     for name, build in dict(call.attr for call in calls).items():
         parameters, result, body = build()
-        signature = ", ".join(f"{_type(parameter.dtype)} {parameter.name}" for parameter in parameters)
-        lines.append(f"\nstatic __device__ __noinline__ {_type(result.dtype)} {name}({signature}) {{")
-        _block(body, "  ", lines)
-        lines += [f"  return {_name(result)};", "}"]
+        lines = [*_block(body, "  ", []), f"  return {_name(result)};"]
+        yield _device_function(_type(result.dtype), name, parameters, lines)
+
+
+def _kernel(kernel: Kernel, segments: list[_Function]) -> _Function:
+    count = kernel.argument_count
+    parameter = "const Arguments arguments" if count <= MOST_WORDS_BY_VALUE else "const Arguments& arguments"
+    # Told that one block may be all there is, the compiler stops saving registers.
+    bounds = f"{kernel.lanes}, 1" if kernel.wants_registers else kernel.lanes
+    if kernel.scratch_bytes:
+        lines = [
+            f"  char* scratch = (char*)arguments.word[{count - 2}] + blockIdx.x * {kernel.scratch_bytes}LL;",
+            f"  for (long long task = blockIdx.x; task < arguments.word[{count - 1}]; task += gridDim.x) {{",
+            *_block(kernel.body, "    ", segments),
+            "  }",
+        ]
+    else:
+        lines = ["  char* scratch = 0;", "  long long task = blockIdx.x;", *_block(kernel.body, "  ", segments)]
+    return _Function(f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}({parameter})', lines)
 
 
 def print_module(kernels: Sequence[Kernel]) -> str:
-    count = kernels[0].argument_count
-    lines = [f"struct Arguments {{ long long word[{count}]; }};"]
-    _subroutines(kernels, lines)
-    for kernel in kernels:
-        parameter = "const Arguments arguments" if count <= MOST_WORDS_BY_VALUE else "const Arguments& arguments"
-        # Told that one block may be all there is, the compiler stops saving registers.
-        bounds = f"{kernel.lanes}, 1" if kernel.wants_registers else kernel.lanes
-        lines.append(f'\nextern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}({parameter}) {{')
-        if kernel.scratch_bytes:
-            lines += [
-                f"  char* scratch = (char*)arguments.word[{count - 2}] + blockIdx.x * {kernel.scratch_bytes}LL;",
-                f"  for (long long task = blockIdx.x; task < arguments.word[{count - 1}]; task += gridDim.x) {{",
-            ]
-            _block(kernel.body, "    ", lines)
-            lines.append("  }")
-        else:
-            lines.append("  long long task = blockIdx.x;")
-            _block(kernel.body, "  ", lines)
-        lines.append("}")
-    return "\n".join(lines) + "\n"
+    """Declarations, the kernels, and then any segments. It compiles as it is, or as its `separate_units`."""
+    segments: list[_Function] = []
+    subroutines, entries = list(_subroutines(kernels)), [_kernel(kernel, segments) for kernel in kernels]
+    header = [f"struct Arguments {{ long long word[{kernels[0].argument_count}]; }};"]
+    header += [f"{function.signature};" for function in subroutines + segments]
+    groups = (segments[at : at + _SEGMENTS_PER_UNIT] for at in range(0, len(segments), _SEGMENTS_PER_UNIT))
+    parts = ["\n".join(header), *("\n".join(map(str, part)) for part in (subroutines + entries, *groups))]
+    return (_NEXT_UNIT if segments else "\n").join(parts) + "\n"
+
+
+def separate_units(source: str) -> list[str]:
+    header, *parts = source.split(_NEXT_UNIT)
+    return [header + part for part in parts] or [source]
