@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full lint bench bench-pairs
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 .PRECIOUS: .venv-%/ready
@@ -26,3 +26,6 @@ lint: .venv-test/ready
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+
+bench-pairs: .venv-test/ready
+	.venv-test/bin/python benchmarks/pair_sets.py $(ARGS)

@@ -119,9 +119,15 @@ def test_cuda_compiles_every_reduction_on_every_form_of_pair_set(name, case, lau
 @pytest.mark.parametrize("search", [Search(5, 3, False, False, False, True), Search(3, 3, True, True, True, False)])
 @pytest.mark.parametrize("written_dtype", [None, "int32"])
 def test_cuda_compiles_the_neighbour_search(search, written_dtype):
-    kernel = routine_kernel(search._replace(written_dtype=written_dtype), len(Words._fields), on_gpu=True)
+    kernel = routine_kernel(search._replace(written_dtype=written_dtype), len(Words._fields), lanes=1)
     for architecture in ARCHITECTURES:
         assert nvrtc.compile_cubin(printer.print_module([kernel]), architecture).startswith(b"\x7fELF")
+
+
+def test_wide_messages_are_loaded_a_vector_at_a_time_too(launches):
+    kf.cols(clouds(M, N, 128, dtype=torch.float32)[1]).broadcast_to(M, N, 128).on(CASES["edges"]("cpu").pairs).sum(1)
+    source = cuda_launch.generate(launches[0].problem, *_pair_schedules(launches[0]))[1]
+    assert "__ldg((float4*)" in source and "__ldg((float*)" not in source
 
 
 @pytest.mark.parametrize("isa", TARGETS)
@@ -203,7 +209,8 @@ def test_cpu_code_is_vectorised_and_calls_no_maths_library(isa, instruction, nam
 @pytest.mark.parametrize(
     ("isa", "files"),
     [
-        *((isa, "test_elementwise.py test_bounds.py test_reductions.py") for isa in ("avx2", "sse")),
+        *((isa, "test_elementwise.py test_bounds.py test_reductions.py test_within.py") for isa in ("avx2", "sse")),
+        *(pytest.param(isa, "test_pair_set_reductions.py", marks=pytest.mark.full) for isa in ("avx2", "sse")),
         *(
             pytest.param(isa, "test_gradients.py test_accuracy.py test_functions.py", marks=pytest.mark.full)
             for isa in ("avx2", "sse")

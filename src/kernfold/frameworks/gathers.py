@@ -50,10 +50,12 @@ def _distinct(pairs: Pairs, size: Size, tools: Tools) -> _Distinct:
             rows, cols = (
                 tools.cast(tools.taken(each, source.tools), INT64) for each in pairs.oriented(source.indices(own_size))
             )
-            keys, order = tools.sort(rows * size[1] + cols, math.prod(size))
+            keys = rows * size[1] + cols
+            order = tools.order(keys, math.prod(size))
+            keys = tools.take(keys, order)
             slots = tools.totals_before(keys[1:] != keys[:-1])[: len(keys)]
             positions = tools.full(tools.at_most(slots[-1] + 1, len(keys)) if len(keys) else 0, 0)
-            positions[slots] = tools.cast(keys, INT64)
+            positions[slots] = keys
             slot_of_pair = tools.full(len(keys), 0)
             slot_of_pair[order] = slots
             return _Distinct(positions, picks_of(tools, slot_of_pair, len(positions)))

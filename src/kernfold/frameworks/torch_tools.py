@@ -22,6 +22,11 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return guard
 
 
+def _sorted(keys: torch.Tensor, bound: int) -> Any:
+    # A radix sort takes half as many passes over narrow keys.
+    return torch.sort(keys.int() if bound < 2**31 else keys.long(), stable=True)
+
+
 class TorchTools(Tools):
     xp = torch
 
@@ -56,13 +61,12 @@ class TorchTools(Tools):
     def take(self, table: Table, positions: Table) -> Table:
         return table.index_select(0, positions)
 
-    def sort(self, keys: Table, bound: int) -> tuple[Table, Table]:
-        # A radix sort takes half as many passes over narrow keys.
-        keys, order = torch.sort(keys.int() if bound < 2**31 else keys, stable=True)
-        return keys, order
+    def order(self, keys: Table, bound: int) -> Table:
+        return _sorted(keys, bound).indices
 
-    def offsets(self, sorted_keys: Table, bound: int) -> Table:
-        return torch.searchsorted(sorted_keys, torch.arange(bound + 1, dtype=sorted_keys.dtype, device=self.device))
+    def grouped(self, keys: Table, bound: int) -> tuple[Table, Table]:
+        keys, order = _sorted(keys, bound)
+        return order, torch.searchsorted(keys, torch.arange(bound + 1, dtype=keys.dtype, device=self.device))
 
     def repeated(self, values: Table, counts: Table, total: int) -> Table:
         return values.repeat_interleave(counts, output_size=total)

@@ -53,5 +53,5 @@ class CpuLaunch(Launch):
         return _loaded(self.problem, self.plan.schedule, self._target)
 
     def _execute(self, arguments: bytes, memory: Memory, arrays: object) -> None:
-        for entry, tasks, cost, scratch_bytes, size_words in self._ready:
-            run_tasks(entry, size_words + arguments, tasks, cost, arrays, scratch_bytes)
+        for entry, (tasks, cost, _, dearest), scratch_bytes, size_words in self._ready:
+            run_tasks(entry, size_words + arguments, tasks, cost, arrays, scratch_bytes, dearest)

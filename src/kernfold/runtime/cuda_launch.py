@@ -143,7 +143,7 @@ class CudaLaunch(Launch):
         """Temporary arrays may be dropped at once: the framework reuses memory only in stream order."""
         device, stream, lanes = self._device, memory.stream(), self.plan.schedule.lanes
         with device:
-            for kernel, tasks, _, scratch_bytes, size_words in self._ready:
+            for kernel, (tasks, *_), scratch_bytes, size_words in self._ready:
                 blocks, words = tasks, size_words + arguments
                 if scratch_bytes:
                     blocks = min(tasks, gpu_workers(device.multiprocessors, lanes, scratch_bytes))

@@ -32,8 +32,7 @@ class Ready(NamedTuple):
     """A step with its kernel."""
 
     kernel: Any
-    tasks: int
-    task_cost: int
+    step: Step
     scratch_bytes: int
     size_words: bytes
 
@@ -86,8 +85,8 @@ class Launch:
         steps, records = self.steps(works_in_record)
         self._workspace_bytes = records * record_bytes
         self._ready = [
-            Ready(kernels[at > 0], tasks, cost, scratch_bytes[at > 0], self._layout.size_words(self.extent, sizes))
-            for at, (tasks, cost, sizes) in enumerate(steps if len(kernels) > 1 else steps[:1])
+            Ready(kernels[at > 0], step, scratch_bytes[at > 0], self._layout.size_words(self.extent, step.sizes))
+            for at, step in enumerate(steps if len(kernels) > 1 else steps[:1])
         ]
 
     def _table_words(self, memory: Memory) -> bytes:

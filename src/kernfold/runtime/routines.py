@@ -1,4 +1,4 @@
-"""Run a piece of scalar code for each of many items, on the CPU's threads or the GPU's."""
+"""Run a piece of hand-written loop program for each of many items, on the CPU's threads or the GPU's."""
 
 import struct
 from collections.abc import Sequence
@@ -15,30 +15,31 @@ _ITEMS_PER_TASK: Final = 64
 class Routine(Protocol):
     def __hash__(self) -> int: ...
 
-    def emit(self, position: Value, first_word: int) -> None:
-        """The code for one item. It has no barriers, so on a GPU each thread may take its own path through it."""
+    def emit(self, position: Value, first_word: int, lanes: int) -> None:
+        """The code for one item, which has `lanes` to itself. On a GPU that is one thread, which goes its own way."""
 
 
-def routine_kernel(routine: Routine, words: int, on_gpu: bool) -> Kernel:
-    b = Builder({})
+def routine_kernel(routine: Routine, words: int, lanes: int) -> Kernel:
+    """`lanes` is 1 for a GPU."""
+    b, on_gpu = Builder({}), lanes == 1
     items, first = b.argument(0), b.task() * _ITEMS_PER_TASK
     if on_gpu:
         first = (first + b.lane().cast(INT64)).first_lane()
     for position in b.loop(first, (first + (1 if on_gpu else _ITEMS_PER_TASK)).at_most(items)):
-        routine.emit(position, 1)
-    return Kernel("each", _ITEMS_PER_TASK if on_gpu else 1, 1 + words, False, 0, b.body)
+        routine.emit(position, 1, lanes)
+    return Kernel("each", _ITEMS_PER_TASK if on_gpu else lanes, 1 + words, False, 0, b.body)
 
 
 @lru_cache(maxsize=64)
 def _loaded(routine: Routine, words: int, gpu: int | None) -> Any:
-    kernel = routine_kernel(routine, words, gpu is not None)
     if gpu is None:
+        from kernfold.backends.cpu.target import host_target
         from kernfold.runtime import cpu_launch
 
-        return cpu_launch.load_kernel(kernel)
+        return cpu_launch.load_kernel(routine_kernel(routine, words, host_target().unit.vector_bytes // 8))
     from kernfold.runtime import cuda_launch
 
-    return cuda_launch.load_kernel(kernel, gpu)
+    return cuda_launch.load_kernel(routine_kernel(routine, words, 1), gpu)
 
 
 def run_routine(

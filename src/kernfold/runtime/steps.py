@@ -15,6 +15,7 @@ class Step(NamedTuple):
     tasks: int
     task_cost: int  # instructions, roughly
     sizes: DenseSizes | StageSizes
+    dearest: int = 0  # the cost of the longest task, if tasks may be short
 
 
 class Stage(NamedTuple):
@@ -23,6 +24,7 @@ class Stage(NamedTuple):
     tasks: int
     saving: int
     turns: int  # of all tasks together, roughly
+    longest: int  # the turns of one task, at most
     stride: int = 1
 
 
@@ -63,10 +65,14 @@ def staged_steps(
     common = (extent.rows, extent.cols, batches, extent.pairs, *itinerary.band, records, saved)
     steps: list[Step] = []
     first_task = first_record = 0
-    for tasks, saving, turns, stride in stages:
-        mean_turns = turns // max(tasks, 1)
-        cost = _merge_cost(mean_turns, result_words) if steps else (mean_turns + 10) * plan.step_cost
-        steps.append(Step(batches * tasks, cost, StageSizes(*common, first_task, saving, first_record, stride)))
+    for tasks, saving, turns, longest, stride in stages:
+        mean, dearest = (
+            _merge_cost(each, result_words) if steps else (each + 10) * plan.step_cost
+            for each in (turns // max(tasks, 1), longest)
+        )
+        steps.append(
+            Step(batches * tasks, mean, StageSizes(*common, first_task, saving, first_record, stride), dearest)
+        )
         # Ranges have a table of their own, so the merge after them is the first to use that of the lists.
         first_task += tasks if plan.schedule.walk and (plan.schedule.walk.by_lists or len(steps) > 1) else 0
         first_record += saving

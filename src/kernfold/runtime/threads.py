@@ -16,9 +16,11 @@ from kernfold.schedule.arguments import with_scratch
 # In vector instructions: the work that pays for waking a thread, and the work between two looks at Ctrl-C.
 _WORK_PER_THREAD: Final = 500_000
 _WORK_PER_TURN: Final = 100_000_000
+# Neighbouring tasks share cache lines, so they are best left to one thread, while there are enough runs for all.
+_FEWEST_RUNS: Final = 64
 _CACHE_LINE: Final = 64
 
-Entry = Callable[[bytes, int, int, int], None]
+Entry = Callable[[bytes, int, int, int, int], None]
 
 
 @lru_cache(maxsize=1)
@@ -36,9 +38,9 @@ def threads_for(tasks: int, task_cost: int) -> int:
     return min(useful, get_num_threads()) if useful > 1 else 1
 
 
-def _help(entry: Entry, arguments: bytes, counter: ctypes.c_int64, tasks: int, memory: object) -> None:
+def _help(entry: Entry, arguments: bytes, counter: ctypes.c_int64, tasks: int, run: int, memory: object) -> None:
     """Holds `memory`, so that it outlives this thread's work even if the caller is interrupted twice."""
-    entry(arguments, ctypes.addressof(counter), tasks, tasks)
+    entry(arguments, ctypes.addressof(counter), tasks, tasks, run)
 
 
 def _own_arguments(arguments: bytes, tasks: int, scratch_bytes: int) -> tuple[bytes, object]:
@@ -49,7 +51,11 @@ def _own_arguments(arguments: bytes, tasks: int, scratch_bytes: int) -> tuple[by
     return with_scratch(arguments, (scratch.ctypes.data + _CACHE_LINE - 1) & -_CACHE_LINE, tasks), scratch
 
 
-def run_tasks(entry: Entry, arguments: bytes, tasks: int, task_cost: int, memory: object, scratch_bytes: int) -> None:
+def run_tasks(
+    entry: Entry, arguments: bytes, tasks: int, task_cost: int, memory: object, scratch_bytes: int, dearest: int = 0
+) -> None:
+    """`task_cost` is that of an average task. If that of the `dearest` is known, a thread takes several at once."""
+    run = max(min(_WORK_PER_THREAD // dearest, tasks // _FEWEST_RUNS), 1) if dearest else 1
     arguments, _scratch = _own_arguments(arguments, tasks, scratch_bytes)
     counter = ctypes.c_int64(0)
     helpers: list[Future[None]] = []
@@ -60,9 +66,9 @@ def run_tasks(entry: Entry, arguments: bytes, tasks: int, task_cost: int, memory
             with suppress(RuntimeError):
                 for _ in range(threads - 1):
                     own, scratch = _own_arguments(arguments, tasks, scratch_bytes)
-                    helpers.append(pool.submit(_help, entry, own, counter, tasks, (memory, scratch)))
+                    helpers.append(pool.submit(_help, entry, own, counter, tasks, run, (memory, scratch)))
         while counter.value < tasks:
-            entry(arguments, ctypes.addressof(counter), tasks, _WORK_PER_TURN // task_cost)
+            entry(arguments, ctypes.addressof(counter), tasks, _WORK_PER_TURN // (run * task_cost), run)
     finally:
         counter.value = tasks
         for helper in helpers:

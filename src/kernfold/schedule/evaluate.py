@@ -9,7 +9,7 @@ from kernfold.formula.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, ITEMSIZ
 from kernfold.formula.loops import Counter, Nest, loop_body
 from kernfold.formula.node import COL, LOOPS, PAIR, Node
 from kernfold.schedule.compensated import CompensatedSum
-from kernfold.schedule.ir import GROUP_BYTES, Cell, Value
+from kernfold.schedule.ir import GROUP_BYTES, Cell, Ref, Value
 from kernfold.schedule.storage import widened
 from kernfold.schedule.task import Pair, Slots, Task
 
@@ -17,6 +17,8 @@ from kernfold.schedule.task import Pair, Slots, Task
 _CHAIN: Final = 16
 # A back end that wants to may unroll an innermost loop to this many operations.
 _UNROLLED_BODY: Final = 640
+# In a loop that gathers a wide point, so that one load serves all of them.
+_TURNS_AT_ONCE: Final = 4
 
 
 class Scope(NamedTuple):
@@ -44,6 +46,8 @@ class Evaluator:
 
     def __init__(self, task: Task) -> None:
         self._task, self._builder = task, task.builder
+        # The counters of loops that take `_TURNS_AT_ONCE`: each is so many past a multiple of that.
+        self._phases: dict[Ref, tuple[Value, int]] = {}
         self._places: dict[tuple[Node, int], int] = {}
 
     def new_scope(self, known: Mapping[Node, Value], pair: Pair | None = None, ahead: int = 0) -> Scope:
@@ -98,18 +102,25 @@ class Evaluator:
         task, (slot, axes, component, width) = self._task, node.attr
         if (slot, axes) not in points:
             points[slot, axes] = task.point(slot, axes, width, scope.pair)
-        point = points[slot, axes].advance(args[0]) if args else points[slot, axes]
+        point = points[slot, axes]
         if task.schedule.walk is None:
-            return point.load(component, never_written=bool(args))
+            return (point.advance(args[0]) if args else point).load(component, never_written=bool(args))
         # In a pair set, lanes that read different points are the rule.
-        group = GROUP_BYTES // ITEMSIZE[node.dtype]
-        is_whole = point.dtype[1:] in FLOATS and not width % group and not task.schedule.lanes % group
-        if args or not is_whole or not point.ref.varying:
-            return point.gather(component)
-        if (slot, axes, component) not in points:
-            first = component - component % group
-            points.update(((slot, axes, at), each) for at, each in enumerate(point.gather_group(first), first))
-        return points[slot, axes, component]
+        if not (self._loads_groups(node) and point.ref.varying) or (args and args[0].ref not in self._phases):
+            return (point.advance(args[0]) if args else point).gather(component)
+        base, ahead = self._phases[args[0].ref] if args else (None, 0)
+        group, member = divmod(component + ahead, GROUP_BYTES // ITEMSIZE[node.dtype])
+        key = (slot, axes, scope.pair and scope.pair.entry.ref, base and base.ref, group)
+        first = component + ahead - member
+        members = self._builder.once(key, lambda: (point.advance(base) if base else point).gather_group(first))
+        return members[int(member)]
+
+    def _loads_groups(self, element: Node) -> bool:
+        (slot, axes, _, width), schedule = element.attr, self._task.schedule
+        if schedule.walk is None or self._task.stored_dtype(slot) not in FLOATS:
+            return False
+        group = GROUP_BYTES // ITEMSIZE[element.dtype]
+        return bool(axes) and not width % group and not schedule.lanes % group
 
     @staticmethod
     def _same_on_all_lanes(node: Node, value: Value) -> Value:
@@ -119,7 +130,7 @@ class Evaluator:
     def turns(
         self, nest: Nest, roots: Sequence[Node], scopes: Sequence[Scope], settle: Callable[[], None] | None = None
     ) -> Iterator[list[Value]]:
-        """Yields the counters once, in the innermost loop, where the scopes know `roots`.
+        """Yields the counters in the innermost loop, where the scopes know `roots`: once for each turn written out.
 
         `settle` is called after every `_CHAIN` turns or fewer.
         """
@@ -133,24 +144,41 @@ class Evaluator:
             is_innermost = len(remaining) == 1 and not any(node.op in LOOPS for node in body)
             fitting = [times for times in (4, 2) if times * len(body) * len(scopes) <= _UNROLLED_BODY]
             unroll = fitting[0] if is_innermost and fitting else 1
-            for value in self._count(counter.length, unroll, settle if len(remaining) == 1 else None):
+            gathers = any(node.op == "element_at" and self._gathers(node) for node in body)
+            at_once = is_innermost and gathers and bool(fitting) and not counter.length % _TURNS_AT_ONCE
+            for value in self._count(counter.length, unroll, at_once, settle if len(remaining) == 1 else None):
                 counters.append(value)
                 for scope in scopes:
                     scope.known[counter.node()] = value
                 self._emit(body, scopes)
                 yield from inside(remaining[1:])
+                counters.pop()
 
         return inside(nest.counters)
 
-    def _count(self, length: int, unroll: int, settle: Callable[[], None] | None) -> Iterator[Value]:
+    def _gathers(self, element: Node) -> bool:
+        walk = self._task.schedule.walk
+        return self._loads_groups(element) and (element.attr.axes != (COL,) or (walk is not None and walk.by_lists))
+
+    def _turns_of(self, start: Value | int, stop: Value, unroll: int, at_once: bool) -> Iterator[Value]:
+        if not at_once:
+            yield from self._builder.loop(start, stop, unroll=unroll)
+            return
+        for base in self._builder.loop(start, stop, _TURNS_AT_ONCE):
+            for ahead in range(_TURNS_AT_ONCE):
+                counter = base + ahead
+                self._phases[counter.ref] = base, ahead
+                yield counter
+
+    def _count(self, length: int, unroll: int, at_once: bool, settle: Callable[[], None] | None) -> Iterator[Value]:
         b = self._builder
         stop = b.const(length, INT64)
         if settle and length > 2 * _CHAIN:
             for start in b.loop(0, stop, _CHAIN):
-                yield from b.loop(start, (start + _CHAIN).at_most(stop), unroll=unroll)
+                yield from self._turns_of(start, (start + _CHAIN).at_most(stop), unroll, at_once)
                 settle()
         else:
-            yield from b.loop(0, stop, unroll=unroll)
+            yield from self._turns_of(0, stop, unroll, at_once)
             if settle:
                 settle()
 

@@ -1,7 +1,6 @@
 """The kernel that finds the neighbours of one point in a cell list. It runs twice: to count, then to write them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import reduce
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -13,6 +12,8 @@ Integers = TypeVar("Integers", bound=Any)
 _ODD: Final = 0x2545F4914F6CDD1D
 # A brick has this many bins along each axis.
 BRICK: Final = 4
+# The candidates that a CPU tests at once.
+ROUND: Final = 16
 
 
 def bucket_of(label: Integers, bins: Sequence[Integers], mask: Integers | int) -> Integers:
@@ -34,15 +35,16 @@ class Words(NamedTuple):
 
     limit: Any  # of the squared distance
     mask: Any
+    cols: Any
     row_points: Any
     row_bins: Any
     row_labels: Any
     row_wraps: Any
     row_order: Any
-    col_points: Any
+    col_points: Any  # one axis after the other
     col_labels: Any
-    col_wraps: Any
     col_order: Any
+    col_wraps: Any
     starts: Any  # of each bucket among the columns
     reaches: Any
     vectors: Any
@@ -50,6 +52,13 @@ class Words(NamedTuple):
     totals: Any  # the counts to write, or the offsets to write at
     columns: Any = 0
     images: Any = 0
+
+
+class _Query(NamedTuple):
+    point: Sequence[Value]
+    shift: Sequence[Value]
+    label: Value
+    excluded: Value
 
 
 class Search(NamedTuple):
@@ -65,7 +74,13 @@ class Search(NamedTuple):
 
     def _words(self, position: Value, first_word: int) -> Words:
         dtypes = dict.fromkeys(("row_points", "col_points", "vectors"), f"*{FLOAT64}")
-        dtypes |= {"limit": FLOAT64, "mask": INT64, "columns": f"*{self.written_dtype or INT64}", "images": f"*{INT32}"}
+        dtypes |= {
+            "limit": FLOAT64,
+            "mask": INT64,
+            "cols": INT64,
+            "columns": f"*{self.written_dtype or INT64}",
+            "images": f"*{INT32}",
+        }
         fields = enumerate(Words._fields, first_word)
         return Words(*(position.builder.argument(word, dtypes.get(name, f"*{INT64}")) for word, name in fields))
 
@@ -84,9 +99,9 @@ class Search(NamedTuple):
                     image = (count > 0).where((unwrapped + count * reach) / count.at_least(1) - reach, 0)
                 yield [*outer, (unwrapped - image * count if self.periodic else unwrapped, image)]
 
-    def emit(self, position: Value, first_word: int) -> None:
+    def emit(self, position: Value, first_word: int, lanes: int) -> None:
         b, words, zero = position.builder, self._words(position, first_word), position.builder.const(0, INT64)
-        row = words.row_order.advance(position).gather()
+        row, one = words.row_order.advance(position).gather(), b.const(1, INT64)
         point, own_bins = _fields(words.row_points, position, self.width), _fields(words.row_bins, position, self.axes)
         label = words.row_labels.advance(position).gather() if self.labelled else zero
         cell = label if self.cell_by_label else zero
@@ -108,31 +123,63 @@ class Search(NamedTuple):
                     is_own = map(Value.equals, images, _fields(words.col_wraps, row, self.width))
                     excluded = reduce(Value.__and__, is_own).where(row, -1)
             bucket = words.starts.advance(bucket_of(label, bins, words.mask))
-            for other in b.loop(bucket.gather(), bucket.gather(1), unroll=1 if self.written_dtype else 2):
-                # In this order, a pair and its mirror image have the same distance to the last bit.
-                gaps = map(Value.__sub__, point, _fields(words.col_points, other, self.width))
-                squares = (gap * gap for gap in (map(Value.__sub__, gaps, shift) if shift else gaps))
-                is_near = reduce(Value.__add__, squares) <= words.limit
-                column = words.col_order.advance(other).gather()
-                if self.labelled:
-                    is_near &= words.col_labels.advance(other).gather().equals(label)
-                if not self.self_pairs:
-                    is_near &= ~column.equals(excluded)
-                with b.when(is_near) if self.written_dtype else nullcontext():
-                    entry = found.get().first_lane()
+            query, stop = _Query(point, shift, label, excluded), bucket.gather(1)
+            for first in b.loop(bucket.gather(), stop, ROUND if lanes > 1 else 1):
+                before = found.get().first_lane()
+                if lanes == 1:
+                    is_near = self._is_near(words, query, first)
+                    found.set(before + is_near.cast(INT64))
                     if self.written_dtype:
-                        self._write(words, entry, column, images)
-                    found.set(entry + (1 if self.written_dtype else is_near.cast(INT64)))
+                        with b.when(is_near):
+                            self._write(words, before, first, images)
+                    continue
+                bits = self._round(words, query, first, lanes) & ((one << (stop - first).at_most(ROUND)) - 1)
+                after = before + _count_bits(bits)
+                found.set(after)
+                if self.written_dtype:
+                    left = Cell(bits)
+                    for entry in b.loop(before, after):
+                        bits = left.get().first_lane()
+                        left.set(bits & (bits - 1))
+                        self._write(words, entry, first + _count_bits((bits & -bits) - 1), images)
         if not self.written_dtype:
             words.totals.advance(row).store(0, found.get().first_lane())
 
-    def _write(self, words: Words, entry: Value, column: Value, images: Sequence[Value]) -> None:
+    def _is_near(self, words: Words, query: _Query, first: Value, ahead: int | None = None) -> Value:
+        """Of the candidate `first`, or of a vector of those from `ahead` after it."""
+
+        def load(table: Value) -> Value:
+            return table.advance(first).gather() if ahead is None else table.advance(first).load_lanes(ahead)
+
+        others = (load(words.col_points.advance(words.cols * axis)) for axis in range(self.width))
+        # In this order, a pair and its mirror image have the same distance to the last bit.
+        gaps = map(Value.__sub__, query.point, others)
+        squares = (gap * gap for gap in (map(Value.__sub__, gaps, query.shift) if query.shift else gaps))
+        is_near: Value = reduce(Value.__add__, squares) <= words.limit
+        if self.labelled:
+            is_near &= load(words.col_labels).equals(query.label)
+        return is_near if self.self_pairs else is_near & ~load(words.col_order).equals(query.excluded)
+
+    def _round(self, words: Words, query: _Query, first: Value, lanes: int) -> Value:
+        """One bit for each of `ROUND` candidates."""
+        b, bits = first.builder, first.builder.const(0, INT64)
+        for ahead in range(0, ROUND, lanes):
+            is_near = self._is_near(words, query, first, ahead)
+            bits |= b.define("lane_bits", (is_near,), INT64, varying=False) << ahead
+        return bits
+
+    def _write(self, words: Words, entry: Value, candidate: Value, images: Sequence[Value]) -> None:
+        column = words.col_order.advance(candidate).gather()
         words.columns.advance(entry).store(0, column.cast(self.written_dtype or INT64))
         if self.periodic:
             for axis, (image, wrap) in enumerate(
                 zip(images, _fields(words.col_wraps, column, self.width), strict=True)
             ):
                 words.images.advance(entry * self.width).store(axis, (image - wrap).cast(INT32))
+
+
+def _count_bits(bits: Value) -> Value:
+    return bits.builder.define("count_bits", (bits,), bits.dtype)
 
 
 def _fields(table: Value, position: Value, count: int) -> list[Value]:

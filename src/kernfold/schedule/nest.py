@@ -47,7 +47,10 @@ class _Nest:
         scopes = []
         base = first + position.cast(INT64)
         for ahead in range(count):
-            scopes.append(self._columns.read(position, ahead, self.task.pair_at(base + ahead if ahead else base)))
+            at = base + ahead if ahead else base
+            if self.task.schedule.prefetched:
+                self.task.prefetch(at)
+            scopes.append(self._columns.read(position, ahead, self.task.pair_at(at)))
             if not self._body.has_loops:
                 self._evaluator.evaluate(nodes, scopes[-1:])
         if self._body.has_loops:

@@ -47,7 +47,8 @@ class _Diagonals(NamedTuple):
         counts = self.row_counts()
         height = np.count_nonzero(counts)
         walk = Walk(False, self._numbering if numbered else Numbering.UNUSED, banded=True)
-        return Outline(walk, np.array([height]), np.array([counts.sum() // max(height, 1)]))
+        width = int(counts.sum() // max(height, 1))
+        return Outline(walk, np.array([height]), np.array([width]), width)
 
     def itinerary(self, plan: PairPlan, tools: Tools) -> Itinerary:
         per_task, (lowest, highest, rows, cols, turned) = plan.schedule.rows_per_task, self

@@ -62,8 +62,9 @@ class Blocks(RangeSource):
         bounds = _bounds(self._cols, size[1])
         first, last = np.searchsorted(bounds, self._cols).T
         block, number = parts(last - first)
-        owners, order = HOST.sort(first[block] + number, len(bounds))
-        spans, shifts = self._rows[block[order]], self._shifts[block[order]]
+        owners = first[block] + number
+        order = HOST.order(owners, len(bounds))
+        owners, spans, shifts = owners[order], self._rows[block[order]], self._shifts[block[order]]
         if not numbered:
             owners, spans = _joined(owners, spans)
         table = range_table(spans[:, 0], spans[:, 1], shifts if numbered else 0)

@@ -111,7 +111,7 @@ def binned(tools: Tools, checks: Checks, grid: Grid, points: Table, labels: Tabl
         return table if len(table) == 1 else tools.take(table, labels)
 
     def times(matrices: Table, vectors: Table) -> Table:
-        return vectors @ matrices[0].T if len(matrices) == 1 else (own(matrices) * vectors[:, None]).sum(2)
+        return vectors @ matrices[0].T if len(matrices) == 1 else xp.einsum("nab,nb->na", own(matrices), vectors)
 
     if grid.vectors is None:
         bins = xp.floor(times(grid.duals, points - grid.origin) * grid.scales)

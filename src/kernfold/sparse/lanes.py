@@ -54,7 +54,7 @@ def _cut(tools: Tools, lanes: Lanes, limit: int, total: int, per_task: int, firs
 def _by_length(tools: Tools, lanes: Lanes, longest: int) -> Lanes:
     count = len(lanes.rows)
     keys = tools.arange(count) // _SORTED_TOGETHER * (longest + 1) + (longest - lanes.counts)
-    _, order = tools.sort(keys, (count // _SORTED_TOGETHER + 1) * (longest + 1))
+    order = tools.order(keys, (count // _SORTED_TOGETHER + 1) * (longest + 1))
     return Lanes(*(tools.take(each, order) for each in lanes))
 
 
@@ -79,7 +79,7 @@ def dealt(
             tables.append(pieces.table(tools, per_task))
             saving = len(pieces.rows) // per_task
         tables.append(_by_length(tools, whole, min(longest, limit)).table(tools, per_task))
-        stages.append(Stage(saving + len(tables[-1]) // per_task, saving, total // per_task))
+        stages.append(Stage(saving + len(tables[-1]) // per_task, saving, total // per_task, min(longest, limit)))
         if not saving:
             return lane_tables(tools, tables, per_task), stages
         total, longest, limit = saving * per_task, -(-longest // limit), _FAN_IN

@@ -47,9 +47,9 @@ class Lists(NamedTuple):
 
 def listed(tools: Tools, rows: Table, cols: Table, shape: tuple[int, int], longest: int, ascending: bool) -> Lists:
     """The pairs `(rows[n], cols[n])`. Each list keeps their order, or is `ascending`."""
-    by_column = tools.sort(cols, shape[1])[1] if ascending else None
-    keys, order = tools.sort(rows if by_column is None else tools.take(rows, by_column), shape[0])
+    by_column = tools.order(cols, shape[1]) if ascending else None
+    order, offsets = tools.grouped(rows if by_column is None else tools.take(rows, by_column), shape[0])
     numbers = order if by_column is None else tools.take(by_column, order)
-    offsets, dtype = tools.offsets(keys, shape[0]), index_dtype(max(*shape, len(rows)))
+    dtype = index_dtype(max(*shape, len(rows)))
     longest = tools.at_most((offsets[1:] - offsets[:-1]).max(), longest) if shape[0] else 0
     return Lists(tools, offsets, tools.cast(tools.take(cols, numbers), dtype), longest, tools.cast(numbers, dtype))

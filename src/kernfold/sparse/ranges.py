@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kernfold.formula.dtypes import INT64
 from kernfold.runtime.steps import Itinerary, Stage
 from kernfold.schedule.plan import BLOCK, Numbering, Outline, PairPlan, Walk
 from kernfold.sparse.lanes import Lanes, lane_tables
@@ -45,10 +46,11 @@ class Ranges:
     def outline(self, numbered: bool) -> Outline:
         numbering = self.numbering if numbered else Numbering.UNUSED
         walk = Walk(False, numbering, self.row_order is not None, self.col_order is not None)
-        return Outline(walk, np.diff(self.bounds), np.diff(self._columns_before()[self.firsts]))
+        heights, widths = np.diff(self.bounds), np.diff(self._columns_before()[self.firsts])
+        return Outline(walk, heights, widths, (heights @ widths) / max(heights @ np.diff(self.firsts), 1))
 
     def row_counts(self) -> np.ndarray:
-        _, heights, widths = self.outline(False)
+        _, heights, widths, _ = self.outline(False)
         return self._in_own_order(np.repeat(widths, heights))
 
     def _in_own_order(self, by_position: np.ndarray) -> np.ndarray:
@@ -82,7 +84,7 @@ class Ranges:
         return counts, fields * (high > low)[:, None]
 
     def itinerary(self, plan: PairPlan, tools: Tools) -> Itinerary:
-        per_task, (_, heights, widths) = plan.schedule.rows_per_task, self.outline(False)
+        per_task, (_, heights, widths, _) = plan.schedule.rows_per_task, self.outline(False)
         counts, pieces = self._pieces(plan.span)
         block, number = parts(-(-heights // per_task))
         # The longest first, and so those that are cut, to keep the machine full to the end.
@@ -93,20 +95,20 @@ class Ranges:
         group, piece = parts(counts[block])
         first_piece = HOST.totals_before(counts)[block]
         tasks = np.column_stack([first_row[group], last_row[group], pieces[first_piece[group] + piece]])
-        tables = {"ranges": self.ranges, "row_order": self.row_order, "col_order": self.col_order}
+        tables = {"ranges": self.ranges, "row_order": self.row_order, "col_order": self.col_order, "tasks": tasks}
         if plan.schedule.walk and plan.schedule.walk.numbering is not Numbering.UNUSED:
             tables["offsets"] = self.offsets()
-        turns, merges = int(widths[block].sum()), []
+        turns, longest, merges = int(widths[block].sum()), min(int(widths.max(initial=0)), plan.span), []
         cut = counts[block][counts[block] > 1]
         if len(cut):
             # The first task leaves the empty record.
-            tasks = np.concatenate([[[0, 1, 0, 0, 0, 0]], tasks])
+            tables["tasks"] = tasks = np.concatenate([[[0, 1, 0, 0, 0, 0]], tasks])
             group, lane = parts((last_row - first_row)[: len(cut)])
             rows = first_row[group] + lane
             first_lanes = (HOST.totals_before(cut)[group] + 1) * per_task + lane
             lanes = Lanes(rows if self.row_order is None else self.row_order[rows], first_lanes, cut[group])
             tables |= lane_tables(HOST, [lanes.table(HOST, per_task)], per_task)
-            merges = [Stage(-(-len(rows) // per_task), 0, int(cut.sum()), per_task)]
-        stages = [Stage(len(tasks), int(cut.sum()) + len(merges), turns), *merges]
-        uploaded = {name: tools.upload(each) for name, each in (tables | {"tasks": tasks}).items() if each is not None}
+            merges = [Stage(-(-len(rows) // per_task), 0, int(cut.sum()), int(cut.max()), per_task)]
+        stages = [Stage(len(tasks), int(cut.sum()) + len(merges), turns, longest), *merges]
+        uploaded = {name: tools.upload(HOST.cast(each, INT64)) for name, each in tables.items() if each is not None}
         return Itinerary(uploaded, stages, self.band or (0, 0))

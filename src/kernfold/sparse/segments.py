@@ -23,7 +23,7 @@ class _Side(NamedTuple):
         order = None
         if (labels[1:] < labels[:-1]).any():
             low, high = int(labels.min()), int(labels.max())
-            order = HOST.sort(labels - low, high - low)[1] if high - low < 2**62 else np.argsort(labels, kind="stable")
+            order = HOST.order(labels - low if high - low < 2**62 else labels, high - low + 1)
             labels = labels[order]
         starts = np.flatnonzero(np.concatenate([np.ones_like(labels[:1], bool), labels[1:] != labels[:-1]]))
         return _Side(labels[starts], np.append(starts, len(labels)), order)

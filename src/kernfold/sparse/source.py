@@ -128,7 +128,7 @@ class RangeSource(Source):
         return self.kept(("ranges", size, turned, numbered), lambda: self._new_ranges(size, turned, numbered))
 
     def count(self, size: Size) -> int:
-        _, heights, widths = self._ranges(size).outline(False)
+        _, heights, widths, _ = self._ranges(size).outline(False)
         return int(heights @ widths)
 
     def indices(self, size: Size) -> tuple[Table, Table]:

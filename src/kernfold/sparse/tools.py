@@ -6,10 +6,15 @@ from typing import Any, Final
 
 import numpy as np
 
-from kernfold.formula.dtypes import INT64
+from kernfold.formula.dtypes import INT64, index_dtype
+from kernfold.runtime.routines import run_routine
+from kernfold.schedule.counting_sort import Placement
 
 # An array of some `Tools`.
 Table = Any
+
+# Fewer keys are left to NumPy, whose stable sort is ten times slower but needs no compiling.
+_FEWEST_COUNTED: Final = 1000
 
 
 class Tools:
@@ -59,23 +64,21 @@ class Tools:
         """Along the first axis."""
         return table.take(positions, 0)
 
-    def sort(self, keys: Table, bound: int) -> tuple[Table, Table]:
-        """Keys from 0 up to `bound`, sorted stably, and the position that each had."""
-        bits = len(keys).bit_length()
-        if (keys[1:] >= keys[:-1]).all():
-            return keys, np.arange(len(keys))
-        if bound.bit_length() + bits > 63:
-            order = np.argsort(keys, kind="stable")
-            return keys[order], order
-        # NumPy sorts plain numbers with vector instructions, ten times as fast as it sorts stably.
-        packed = keys.astype(np.int64) << bits
-        packed |= np.arange(len(keys))
-        packed.sort()
-        return (packed >> bits).astype(keys.dtype, copy=False), packed & ((1 << bits) - 1)
+    def order(self, keys: Table, bound: int) -> Table:
+        """The positions that sort keys from 0 up to `bound` stably."""
+        if len(keys) >= _FEWEST_COUNTED and bound <= 8 * len(keys):
+            return self.grouped(keys, bound)[0]
+        return np.argsort(keys, kind="stable")
 
-    def offsets(self, sorted_keys: Table, bound: int) -> Table:
-        """Where the run of each key from 0 to `bound` starts."""
-        return self.totals_before(np.bincount(sorted_keys, minlength=bound))
+    def grouped(self, keys: Table, bound: int) -> tuple[Table, Table]:
+        """`order`, and where the run of each key from 0 to `bound` starts in it."""
+        offsets = self.totals_before(np.bincount(keys, minlength=bound))
+        if len(keys) < _FEWEST_COUNTED:
+            return np.argsort(keys, kind="stable"), offsets
+        tables = np.ascontiguousarray(keys), offsets.copy(), np.empty(len(keys), index_dtype(len(keys)))
+        placement = Placement(keys.dtype.name, tables[2].dtype.name)
+        run_routine(placement, 1, len(keys), [len(keys), *map(self.address, tables)], tables, None, 0)
+        return tables[2], offsets
 
     def totals_before(self, counts: Table) -> Table:
         """With the total of all at the end."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kernfold.formula.dtypes import FLOAT64, INT32, INT64, index_dtype
 from kernfold.runtime.routines import run_routine
-from kernfold.schedule.neighbours import BRICK, Search, Words, bucket_of
+from kernfold.schedule.neighbours import BRICK, ROUND, Search, Words, bucket_of
 from kernfold.sparse.grid import Grid, binned, open_grid, periodic_grid
 from kernfold.sparse.lists import Lists
 from kernfold.sparse.source import Needs, Size, Source
@@ -33,7 +33,7 @@ class _Sorted(NamedTuple):
     labels: Table | None
     wraps: Table | None
     order: Table
-    buckets: Table
+    starts: Table
 
 
 def _squared_limit(radius: float) -> float:
@@ -63,9 +63,17 @@ def _checked(tools: Tools, checks: Checks, cloud: Cloud, name: str, lattice: Lat
 def _sorted(tools: Tools, checks: Checks, grid: Grid, cloud: Cloud, buckets: int) -> _Sorted:
     points, bins, wraps = binned(tools, checks, grid, *cloud)
     labels = tools.full(1, 0) if cloud.labels is None else cloud.labels
-    keys, order = tools.sort(bucket_of(labels, list(bins.T), buckets - 1), buckets)
+    order, starts = tools.grouped(bucket_of(labels, list(bins.T), buckets - 1), buckets)
     points, bins, labels = (None if each is None else tools.take(each, order) for each in (points, bins, cloud.labels))
-    return _Sorted(points, bins, labels, wraps, order, keys)
+    return _Sorted(points, bins, labels, wraps, tools.cast(order, INT64), starts)
+
+
+def _padded(tools: Tools, table: Table | None) -> Table | None:
+    """Flat, with room for a round of the search that starts at the last entry."""
+    if table is None:
+        return None
+    flat = table.reshape(-1)
+    return tools.xp.concatenate([flat, tools.xp.broadcast_to(flat[:1], (ROUND,))])
 
 
 class Within(Source):
@@ -112,12 +120,13 @@ class Within(Source):
         search = Search(width, axes, is_periodic, x.labels is not None, len(grid.scales) > 1, self_pairs)
         # A GPU has yet to report bad input, on which the search might never end. Then it visits no bin.
         reaches = tools.cast(tools.xp.where(checks.all_hold(), grid.reaches, -1), INT64)
-        known = [*x[:5], y.points, *y[2:5], tools.offsets(y.buckets, buckets), reaches, grid.vectors, grid.divisions]
+        columns = [_padded(tools, each) for each in (y.points.T, y.labels, y.order)]
+        known = [*x[:5], *columns, y.wraps, y.starts, reaches, grid.vectors, grid.divisions]
 
         def run(search: Search, *written: Table) -> None:
             tables = [*known, *written]
             addresses = (0 if table is None else tools.address(table) for table in tables)
-            words = Words(_squared_limit(radius), buckets - 1, *addresses)
+            words = Words(_squared_limit(radius), buckets - 1, len(y.order), *addresses)
             run_routine(search, count, 10 * min(len(y.order), 20_000), words, tables, tools.gpu, tools.stream())
 
         counts = tools.empty((count,), INT64)

@@ -16,7 +16,7 @@ def _indented(lines: Sequence[str]) -> str:
 
 
 def task_function(name: str, lines: Sequence[str]) -> str:
-    """`name(arguments, next, tasks, quota)` takes up to `quota` task numbers from the shared counter `next`."""
+    """`name(arguments, next, tasks, quota, run)` takes `run` tasks from the counter `next`, up to `quota` times."""
     body = _indented(lines)
     return f"""
 define internal fastcc void @{name}.task(ptr noalias readonly %arguments, i64 %task) #0 {{
@@ -25,16 +25,24 @@ entry:
   ret void
 }}
 
-define void @{name}(ptr %arguments, ptr %next, i64 %tasks, i64 %quota) #0 {{
+define void @{name}(ptr %arguments, ptr %next, i64 %tasks, i64 %quota, i64 %run) #0 {{
 entry:
   br label %take
 take:
-  %left = phi i64 [%quota, %entry], [%fewer, %run]
-  %task = atomicrmw add ptr %next, i64 1 monotonic
+  %left = phi i64 [%quota, %entry], [%fewer, %ran]
+  %first = atomicrmw add ptr %next, i64 %run monotonic
+  %end = add i64 %first, %run
+  br label %check
+check:
+  %task = phi i64 [%first, %take], [%following, %work]
   %exists = icmp slt i64 %task, %tasks
-  br i1 %exists, label %run, label %done
-run:
+  br i1 %exists, label %work, label %done
+work:
   call fastcc void @{name}.task(ptr %arguments, i64 %task)
+  %following = add i64 %task, 1
+  %within = icmp slt i64 %following, %end
+  br i1 %within, label %check, label %ran
+ran:
   %fewer = sub i64 %left, 1
   %more = icmp sgt i64 %fewer, 0
   br i1 %more, label %take, label %done

@@ -14,7 +14,7 @@ VERSION: Final = f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm
 SETTINGS: Final = {"opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
 
 # ctypes releases the interpreter lock during the call.
-_ENTRY: Final = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_ENTRY: Final = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 @cache

@@ -1,7 +1,7 @@
 """Print a loop program as LLVM IR: a varying value is a vector, a uniform one a scalar."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 import numpy as np
@@ -106,6 +106,10 @@ class _Function:
                 self._loop(statement)
             elif isinstance(statement, When):
                 self._when(statement)
+            elif statement.op == "prefetch":
+                for address in self._lane_addresses(statement):
+                    for_reading = [("ptr", address), ("i32", "0"), ("i32", "3"), ("i32", "1")]
+                    self._lines.append(self._call("void", "llvm.prefetch.p0", for_reading))
             elif statement.result is None:
                 self._lines.append(self._effect(statement))
             elif statement.op == "gather_group":
@@ -137,11 +141,13 @@ class _Function:
             f"{name}.done:",
         ]
 
+    def _lane_bits(self, condition: Ref) -> str:
+        return f"i{self._lanes} " + self._temporary(f"bitcast {self._typed(condition, True)} to i{self._lanes}")
+
     def _when(self, when: When) -> None:
         condition = self._name(when.condition, False)
         if when.condition.varying:
-            bits = self._temporary(f"bitcast {self._typed(when.condition, True)} to i{self._lanes}")
-            condition = self._temporary(f"icmp ne i{self._lanes} {bits}, 0")
+            condition = self._temporary(f"icmp ne {self._lane_bits(when.condition)}, 0")
         self._count += 1
         label = f"when{self._count}"
         self._lines += [f"br i1 {condition}, label %{label}, label %{label}.done, !prof !0", f"{label}:"]
@@ -154,6 +160,24 @@ class _Function:
             return self._name(pointer, False)
         stored = STORED[pointer.dtype[1:]]
         return self._temporary(f"getelementptr {stored}, {self._typed(pointer, pointer.varying)}, i64 {do.attr}")
+
+    def _lane_addresses(self, do: Do) -> Iterator[str]:
+        """The offset is added last, so that accesses to one point share the work of taking its vector apart."""
+        pointer = do.args[0]
+        for lane in range(self._lanes if pointer.varying else 1):
+            start = self._name(pointer, False)
+            if pointer.varying:
+                start = self._temporary(f"extractelement {self._typed(pointer, True)}, i32 {lane}")
+            yield self._temporary(f"getelementptr {STORED[pointer.dtype[1:]]}, ptr {start}, i64 {do.attr}")
+
+    def _gather(self, do: Do) -> str:
+        """Lane by lane, which is faster than the gather instructions of AMD's processors and of many of Intel's."""
+        element, vector = STORED[do.args[0].dtype[1:]], "poison"
+        kind = f"<{self._lanes} x {element}>"
+        for lane, address in enumerate(self._lane_addresses(do)):
+            loaded = self._temporary(f"load {element}, ptr {address}, align 1")
+            vector = self._temporary(f"insertelement {kind} {vector}, {element} {loaded}, i32 {lane}")
+        return f"bitcast {kind} {vector} to {kind}"
 
     def _effect(self, do: Do) -> str:
         target, value = do.args[:2]
@@ -187,9 +211,7 @@ class _Function:
         target, address = do.args[0].dtype[1:], self._address(do)
         stored = f"<{self._lanes} x {STORED[target]}>" if result.varying else STORED[target]
         if do.args[0].varying and do.op == "gather":
-            pointers, everywhere = (f"<{self._lanes} x ptr>", address), (self._type(BOOL, True), "splat (i1 true)")
-            name = f"llvm.masked.gather.v{self._lanes}{MANGLED[target]}.v{self._lanes}p0"
-            loaded = self._call(stored, name, [pointers, ("i32", "1"), everywhere, (stored, "poison")])
+            loaded = self._gather(do)
         elif do.args[0].varying:
             name, self._declarations[f"gather.{target}"] = helpers.gather(target, self._lanes)
             loaded = f"call fastcc {stored} @{name}(<{self._lanes} x ptr> {address})"
@@ -240,6 +262,10 @@ class _Function:
         if op == "lane":
             return f"add {kind} <{', '.join(f'i32 {do.attr + lane}' for lane in range(self._lanes))}>, zeroinitializer"
         first = do.args[0]
+        if op == "lane_bits":
+            return f"zext {self._lane_bits(first)} to {kind}"
+        if op == "count_bits":
+            return self._call(kind, f"llvm.ctpop.{kind}", [(kind, self._name(first, False))])
         if op == "first_lane":
             return f"extractelement {self._typed(first, True)}, i32 0"
         if op == "get":

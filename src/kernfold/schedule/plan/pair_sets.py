@@ -16,8 +16,9 @@ from kernfold.schedule.plan.cpu import cpu_schedule, cpu_span, cpu_work
 from kernfold.schedule.plan.records import BLOCK, Machine, Multiprocessors, Schedule, VectorUnit, Walk
 from kernfold.schedule.plan.work import Work, ceil_div, largest_power_of_two
 
-# Ranges may be short, and what is left over after the last chunk goes one column at a time.
+# What is left of a range after its last chunk goes one column at a time, so only long ranges take longer chunks.
 _LONGEST_CHUNK: Final = 8
+_LONG_RANGE: Final = 512
 # What a lane pays to gather a word, in instructions.
 _GATHER_COST: Final = 8
 # The warps that each of a GPU's schedulers should have to choose from.
@@ -27,6 +28,8 @@ _SHORTEST_RANGE: Final = 256
 _SHORTEST_LIST: Final = 64
 # A longer list would keep the other lanes of its task waiting for longer than its pieces take to merge.
 _CPU_LIST: Final = 256
+_PREFETCHED_COLUMNS: Final = 16
+_CPU_REGISTERS: Final = 32
 
 
 class Outline(NamedTuple):
@@ -35,6 +38,7 @@ class Outline(NamedTuple):
     walk: Walk
     heights: np.ndarray = np.zeros(0)
     widths: np.ndarray = np.zeros(0)
+    mean_range: float = 0  # in columns
 
     def steps(self, rows_per_task: int) -> tuple[int, int]:
         """The columns that all tasks together visit, and the most that one does."""
@@ -48,32 +52,40 @@ class PairPlan(NamedTuple):
     step_cost: int  # instructions, roughly
 
 
-def _for_ranges(schedule: Schedule, walk: Walk) -> Schedule:
-    chunk, prescaled = min(schedule.chunk, _LONGEST_CHUNK), schedule.prescaled and not walk.banded
+def _for_ranges(schedule: Schedule, walk: Walk, are_long: bool = False) -> Schedule:
+    chunk = schedule.chunk if are_long else min(schedule.chunk, _LONGEST_CHUNK)
+    prescaled = schedule.prescaled and not walk.banded
     return replace(schedule, chunk=chunk, block=BLOCK, prescaled=prescaled, walk=walk)
 
 
 def _cpu_plan(body: Body, unit: VectorUnit, outline: Outline, batches: int, pairs: int) -> PairPlan:
     work, walk = cpu_work(body), outline.walk
     if walk.by_lists:
-        schedule = replace(cpu_schedule(body, work, unit, 1), chunk=1, walk=walk)
+        schedule = cpu_schedule(body, work, unit, 1)
+        # Wide sums are in memory, where several columns can share each access.
+        schedule = replace(schedule, chunk=min(schedule.chunk, 4) if body.has_loops else 1, walk=walk)
         span = min(max(_CPU_LIST, 16 * work.list_length), cpu_span(work, schedule, batches * pairs, pairs))
         return PairPlan(schedule, span, work.per_pair + _GATHER_COST * (words(body.columns.values) + 1))
     # Rows in flight hide latency, unless too many of them idle.
     many, few = (cpu_schedule(body, work, unit, rows) for rows in (1 << 20, 1))
     pairs_visited = [outline.steps(each.rows_per_task)[0] * each.rows_per_task for each in (many, few)]
     schedule = _for_ranges(many if pairs_visited[0] < 1.1 * pairs_visited[1] else few, walk)
+    if body.row_words > _CPU_REGISTERS and not body.has_loops:
+        # A wide pair has enough independent work of its own, and more would only spill.
+        schedule = replace(schedule, rows_per_lane=1, chunk=1)
+    schedule = replace(schedule, prefetched=_PREFETCHED_COLUMNS * walk.sorted_cols)
     steps, longest = outline.steps(schedule.rows_per_task)
     return PairPlan(
         schedule, cpu_span(work, schedule, batches * steps, longest), schedule.rows_per_lane * work.per_pair
     )
 
 
-def gpu_range_schedules(body: Body, walk: Walk) -> Iterator[Schedule]:
+def gpu_range_schedules(body: Body, walk: Walk, are_long: bool = False) -> Iterator[Schedule]:
     """Those for all pairs, and the same with one warp a task for blocks of few rows."""
     for each in gpu.gpu_schedules(body):
+        fewer_rows = replace(each, rows_per_lane=min(each.rows_per_lane, 4))
         for lanes in dict.fromkeys([min(each.lanes, 4 * gpu.WARP), gpu.WARP]):
-            yield _for_ranges(gpu.with_lanes(body, each, lanes), walk)
+            yield _for_ranges(gpu.with_lanes(body, fewer_rows, lanes), walk, are_long)
 
 
 def gpu_list_schedule(body: Body, walk: Walk) -> Schedule:
@@ -104,7 +116,8 @@ def _gpu_plan(body: Body, machine: Multiprocessors, outline: Outline, batches: i
         starts = tasks * warps / schedulers * gpu.TASK_START
         return (each_scheduler + min(longest, span)) * cost + starts, PairPlan(schedule, span, int(cost))
 
-    return min(map(timed, gpu_range_schedules(body, outline.walk)), key=lambda option: option[0])[1]
+    options = gpu_range_schedules(body, outline.walk, outline.mean_range >= _LONG_RANGE)
+    return min(map(timed, options), key=lambda option: option[0])[1]
 
 
 def _shortest_span(work: Work, plan: PairPlan, outline: Outline, pairs: int) -> int:
