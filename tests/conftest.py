@@ -4,11 +4,11 @@ import tempfile
 import pytest
 import torch
 
-from kernfold import pairs
 from kernfold.frameworks import torch as torch_framework
 from kernfold.frameworks.torch_tools import torch_tools
 from kernfold.runtime import launch
 from kernfold.runtime.launch import Launch
+from kernfold.sparse import band
 
 
 def pytest_configure(config):
@@ -63,6 +63,6 @@ def pieces(request, monkeypatch):
         monkeypatch.setattr(launch, "choose_pair_plan", lambda *args: choose(*args)._replace(span=32))
         monkeypatch.setattr(torch_framework._HOST, "tools", torch_tools(None))
     # Equal bands share their launches.
-    pairs._band.cache_clear()
+    band._shared.cache_clear()
     yield request.param == "in pieces"
-    pairs._band.cache_clear()
+    band._shared.cache_clear()

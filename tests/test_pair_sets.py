@@ -1,7 +1,9 @@
 """Building pair sets, how the restriction travels, and how the work is shared out."""
 
+import copy
 import gc
 import pickle
+import tracemalloc
 import weakref
 from random import Random
 
@@ -47,6 +49,7 @@ def test_the_forms_of_keep_agree():
         keep.astype(bool).tolist(),
         np.nonzero(keep),
         scipy.sparse.csr_array(keep),
+        scipy.sparse.coo_array(([1, 1, 1, 1, 0], ([0, 0, 1, 1, 1], [0, 2, 1, 1, 2]))),
         torch.tensor(keep).to_sparse(),
     ):
         assert_close(
@@ -76,6 +79,7 @@ def test_drawn_blocks_agree_with_their_mask(seed, pieces, device):
     assert_close(lazy.values(), want[i, j])
     for axis in (0, 1):
         assert_close(lazy.sum(axis), (want * torch.tensor(counts)).sum(axis))
+        assert_close(lazy.mean(axis), (want * torch.tensor(counts)).sum(axis) / torch.tensor(counts).sum(axis))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -100,8 +104,9 @@ def test_a_set_keeps_its_own_copy_of_the_indices(device):
         assert (kf.row_index(2) + kf.col_index(2)).on(pairs).sum(1).tolist() == [0, 2]
 
 
-def test_tables_go_with_their_set(launches):
-    pairs, x = kf.pairs.edges([0, 1], [1, 1]), np.ones(2)
+@pytest.mark.parametrize("build", [lambda: kf.pairs.edges([0, 1], [1, 1]), lambda: kf.pairs.band(0, 0)])
+def test_tables_go_with_their_set(build, launches):
+    pairs, x = build(), np.ones(100_000)
     (kf.rows(x) * kf.cols(x)).on(pairs).sum(0)
     table = weakref.ref(launches.pop().itinerary.tables["lanes"])
     gc.disable()
@@ -110,6 +115,34 @@ def test_tables_go_with_their_set(launches):
         assert table() is None
     finally:
         gc.enable()
+
+
+def test_small_bands_share_their_tables_and_copies_their_set(launches):
+    x = np.ones(100)
+    for _ in range(2):
+        lazy = (kf.rows(x) * kf.cols(x)).on(kf.pairs.band(0, 30))
+        lazy.sum(1)
+    assert launches[0] is launches[1]
+    lazy = lazy_sqdist(x[:, None], x[:, None]).on(kf.pairs.edges([1], [2])) + 1
+    assert (copy.deepcopy(lazy) + lazy).values().tolist() == [2]
+
+
+def test_staggered_blocks_transpose_to_as_few_ranges(launches):
+    a, x = np.arange(3000), np.ones(3000)
+    pairs = kf.pairs.blocks(np.c_[a, a + 1], np.c_[0 * a, a + 1], (a, a))
+    tracemalloc.start()
+    try:
+        kf.explain((kf.rows(x) * kf.cols(x)).on(pairs), axis=0)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+    assert_close((kf.rows(x) * kf.cols(x)).on(pairs).sum(0), 3000.0 - a)
+
+
+def test_the_best_of_all_pairs_takes_no_longer_lists_than_the_rows_have(launches):
+    values, indices = kf.rows(np.arange(10.0**5)).on(kf.pairs.edges([5, 0], [2, 1], shape=10**5)).kmin(100)
+    assert values[:3].tolist() == [0, 5, np.inf] and indices[:3].tolist() == [1, 500_002, -1]
+    assert launches[0].problem.reductions[0].k == 1
 
 
 def test_the_restriction_passes_through_operations(device):

@@ -10,6 +10,7 @@ from scipy.spatial import cKDTree
 from support import NAN, as_numpy, assert_close, assert_same_derivatives, exact, random
 
 import kernfold as kf
+from kernfold.sparse import within
 
 TRICLINIC = torch.tensor([[2.0, 0.1, -0.2], [0.9, 1.7, 0.3], [-0.6, 0.5, 2.4]], dtype=torch.float64)
 
@@ -56,6 +57,38 @@ def test_clusters_far_apart_need_no_bins_between_them(device):
     x = (centres.repeat(100, 1) + random(400, 3) * 1e-3).to(device)
     with np.errstate(over="ignore"):
         assert _listed(kf.pairs.within(x, x, 3e-4)) == _brute_force(x, x, 3e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_squares_stay_in_range(scale, device):
+    x = random(100, 3, device=device)
+    assert _listed(kf.pairs.within(x * scale, None, 0.3 * scale)) == _brute_force(x, x, 0.3)
+
+
+@pytest.mark.parametrize(("radius", "cell"), [(0.01, None), (0, None), (0.01, np.eye(3) * 1e6)])
+def test_an_outlier_or_a_huge_cell_leaves_the_points_in_different_bins(radius, cell, device, monkeypatch):
+    fullest, grouped = [], within._sorted
+
+    def recording(*args):
+        found = grouped(*args)
+        fullest.append(np.diff(as_numpy(found.starts)).max())
+        return found
+
+    monkeypatch.setattr(within, "_sorted", recording)
+    x = random(5000, 3, device=device)
+    x[0] = 1e15 if radius and cell is None else 1e7
+    kf.pairs.within(x, x, radius, cell)
+    assert 0 < max(fullest) < 20
+
+
+def test_a_set_from_inference_mode_serves_training_later(device):
+    x = random(20, 3, device=device, grad=True)
+    with torch.inference_mode():
+        pairs = kf.pairs.within(x, None, 0.5, np.eye(3), [[True] * 3, [False] * 3], batch_x=(x[:, 0] > 0.5).long())
+        pairs.shift().values()
+    steps = kf.rows(x) - kf.cols(x) - pairs.shift(np.eye(3))
+    i, j = pairs.indices()
+    assert_same_derivatives((steps**2).values(), (x[i] - x[j] - pairs.shift().values()) ** 2, [x])
 
 
 def test_many_points_agree_with_a_tree(device):
@@ -142,10 +175,11 @@ def test_energy_forces_and_stress(axis, dtype, device):
 
 
 def test_positions_without_the_shift_warn(device):
-    x, charges = random(20, 3, device=device, grad=True), random(20, device=device)
+    table = random(4, 20, device=device, grad=True).T
+    x, charges = table[:, :3], table[:, 3]
     pairs = kf.pairs.within(x, x, 0.4, np.eye(3))
     steps = kf.rows(x) - kf.cols(x)
-    for forgetful in (steps.on(pairs), kf.cols(x.detach()[:, 1]).on(pairs.T)):
+    for forgetful in (steps.on(pairs), kf.cols(x.detach()[:, 2]).on(pairs.T)):
         with pytest.warns(UserWarning, match=r"pairs\.shift") as caught:
             forgetful.sum(1)
         assert caught[0].filename == __file__

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,7 +131,10 @@ def blocks(row_ranges: Array, col_ranges: Array, keep: Any, *, shape: Any = None
     given = [_integers(row_ranges, "row_ranges", (None, 2)), _integers(col_ranges, "col_ranges", (None, 2))]
     given += _kept_blocks(keep, (given[0].shape[0], given[1].shape[0]))
     rows, cols, *kept = _on_host(*given)
-    a, b = np.nonzero(kept[0]) if len(kept) == 1 else (each[kept[2] != 0] if kept[2:] else each for each in kept[:2])
+    if len(kept) == 3:
+        # A sparse matrix may store zeros, and one entry twice.
+        kept = list(np.unique(np.stack(kept[:2])[:, kept[2] != 0], axis=1))
+    a, b = np.nonzero(kept[0]) if len(kept) == 1 else kept
     for ranges, picks, name, length in zip(
         (rows, cols), (a, b), ("row_ranges", "col_ranges"), size or (None, None), strict=True
     ):
@@ -144,16 +146,12 @@ def blocks(row_ranges: Array, col_ranges: Array, keep: Any, *, shape: Any = None
     return PairSet(Pairs(Blocks(rows[a], cols[b], least, size)), _first_place(*given))
 
 
-# Equal bands share their tables.
-_band = lru_cache(maxsize=16)(Band)
-
-
 def band(lo: int | None, hi: int | None, *, shape: Any = None) -> PairSet:
     """The pairs with `lo <= j - i <= hi`. None leaves a side open, so `band(None, 0)` is a causal mask."""
     lo, hi = (None if end is None else whole_number(end, "An end of a band") for end in (lo, hi))
     if lo is not None and hi is not None and lo > hi:
         raise ValueError(f"The band from {lo} to {hi} is empty. Pass the lowest j - i first.")
-    return PairSet(Pairs(_band(lo, hi, None if shape is None else as_size(shape))), NUMPY)
+    return PairSet(Pairs(Band(lo, hi, None if shape is None else as_size(shape))), NUMPY)
 
 
 def _edges(rows: Table, cols: Table, place: Place, shape: Any) -> PairSet:
@@ -223,9 +221,11 @@ def _lattice(cell: Any, pbc: Any, x: _Given, is_labelled: bool) -> Lattice:
             f"one such for each batch label, not {given.shape}. For a box, pass the diagonal matrix of its lengths."
         )
     cells = given.at(tools).reshape(-1, width, width)
+    axes = _Given.of(np.asarray(True if pbc is None else pbc) if np.isscalar(pbc) or pbc is None else pbc)
+    if len(cells) == 1 and len(axes.shape) == 2 and axes.shape[0]:
+        cells = tools.xp.broadcast_to(cells, (axes.shape[0], width, width))
     if len(cells) > 1 and not is_labelled:
         raise ValueError(f"There are {len(cells)} cells. Pass batch_x, to say which is that of each point.")
-    axes = _Given.of(np.asarray(True if pbc is None else pbc) if np.isscalar(pbc) or pbc is None else pbc)
     if axes.shape not in ((), (width,), (len(cells), width)) or axes.dtype not in (BOOL, *INTEGER_RANGE):
         raise ValueError(
             f"pbc must be one boolean, or one for each of {width} axes, not {axes.dtype} of shape {axes.shape}."

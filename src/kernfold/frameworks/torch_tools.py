@@ -1,7 +1,7 @@
 """Tables of pair sets, built on a GPU by torch."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -16,10 +16,11 @@ current_stream: Callable[[int | None], int] = getattr(
 )
 
 
-def outside_transforms() -> AbstractContextManager[Any]:
-    """torch.func would wrap a new tensor, which would then be of no use once it has returned."""
-    guard: AbstractContextManager[Any] = torch._C._DisableFuncTorch()
-    return guard
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """A tensor that is made under torch.func or in inference mode would be of no use to later calls."""
+    with torch._C._DisableFuncTorch(), torch.inference_mode(False):
+        yield
 
 
 def _sorted(keys: torch.Tensor, bound: int) -> Any:
@@ -51,6 +52,9 @@ class TorchTools(Tools):
     def address(self, table: Table) -> int:
         address: int = table.data_ptr()
         return address
+
+    def strides(self, table: Table) -> Sequence[int]:
+        return [stride * table.itemsize for stride in table.stride()]
 
     def stream(self) -> int:
         return 0 if self.gpu is None else current_stream(self.gpu)

@@ -11,6 +11,7 @@ from kernfold.lazy import terms, trailing
 from kernfold.lazy.calls import Call
 from kernfold.lazy.jobs import Job, Options, lazily, regrouped
 from kernfold.lazy.layout import Layout, whole_number
+from kernfold.lazy.restriction import check_fit
 from kernfold.lazy.span import Span
 from kernfold.lazy.terms import Term, elementwise
 from kernfold.lazy.translate import Part
@@ -116,6 +117,9 @@ def k_extrema(reduce: Reduce, name: str, term: Term, span: Span, options: Option
         remedy = f"Choose k from 1 to {span.length}." if span.length else "Check that there are points to choose from."
         raise ValueError(f"Cannot take the k = {k} {which} of {span.length} values (shape {layout.shape}). {remedy}")
     each = k if term.pairs else min(k, layout.length(span.pair_axis))
+    if term.pairs and len(span.axes) == 2:
+        check_fit(term.pairs, layout)
+        each = min(k, max(term.pairs.longest(layout[1:3]), -(-k // layout.rows)))
 
     def finish(results: Sequence[Any], call: Call) -> tuple[Any, Any]:
         values, indices = results

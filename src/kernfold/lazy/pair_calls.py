@@ -42,7 +42,7 @@ def warn_of_missing_shift(pairs: Pairs, order: Sequence[Term], place: Place) -> 
     if not (isinstance(source, Within) and source.repeats) or any(term.step[::2] == ("cast", SHIFT) for term in order):
         return
     points = (term.held for term in order if term.step[0] == "array" and not term.pairs)
-    if any(address in first for address in map(place.memory_of, points) for first, _ in source.first_points):
+    if any(map(source.has_coordinate_at, map(place.memory_of, points))):
         warnings.warn(
             "This formula uses the positions of a periodic pair set, but not its shift, and so takes each image for "
             "the point itself. Write y_j + pairs.shift(cell) in place of y_j.",

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from kernfold.formula.dtypes import WORKING
 from kernfold.formula.node import ROW
 from kernfold.frameworks.gathers import moved, picks_of
+from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.array import Array, LazyArray
@@ -62,6 +65,9 @@ class PairSet:
             raise TypeError("A band without a shape has no length. Build it with shape=(M, N).")
         return self._pairs.length(size)
 
+    def __deepcopy__(self, memo: object) -> PairSet:
+        return self
+
     def __bool__(self) -> bool:
         return True
 
@@ -96,11 +102,13 @@ class PairSet:
     def shift(self, cell: Array | None = None) -> LazyArray:
         """What to add to `y_j` for its periodic image, of shape (M, N, D). It is differentiable in `cell`.
 
-        By default that is the cell that the set was built with.
+        By default that is the array that the set was built with, which it holds by reference.
         """
         source = self._pairs.source
         if not isinstance(source, Within) or self._cell is None:
             raise ValueError(f"This pair set ({described(self._pairs)}) has no cell. Pass one to kf.pairs.within.")
+        if isinstance(cell, np.ndarray) and self._place is not NUMPY:
+            cell = self._place.converted(self._place.from_host(cell), terms.as_array(self._cell)[1][2])
         cell, (place, shape, _) = terms.as_array(self._cell if cell is None else cell, self._place)
         if shape != (own := tuple(self._cell.shape)):
             raise ValueError(
@@ -119,7 +127,7 @@ class PairSet:
 def _cell_of_each_row(source: Within, cell: Array) -> Term:
     cell, info = terms.as_array(cell)
     place, shape, dtype = info
-    if source.row_labels is None:
+    if source.row_labels is None or shape[:-2] in ((), (1,)):
         return terms.array_term(cell, info, Layout((), 1, 1, shape[-2:]))
     tools = place.tools
     with tools.working():

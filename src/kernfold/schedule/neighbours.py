@@ -33,7 +33,8 @@ def bucket_of(label: Integers, bins: Sequence[Integers], mask: Integers | int) -
 class Words(NamedTuple):
     """The kernel's arguments. The points of both sides, with their bins and labels, are sorted by bucket."""
 
-    limit: Any  # of the squared distance
+    unit: Any  # which multiplies each distance
+    limit: Any  # of its square
     mask: Any
     cols: Any
     row_points: Any
@@ -74,13 +75,8 @@ class Search(NamedTuple):
 
     def _words(self, position: Value, first_word: int) -> Words:
         dtypes = dict.fromkeys(("row_points", "col_points", "vectors"), f"*{FLOAT64}")
-        dtypes |= {
-            "limit": FLOAT64,
-            "mask": INT64,
-            "cols": INT64,
-            "columns": f"*{self.written_dtype or INT64}",
-            "images": f"*{INT32}",
-        }
+        dtypes |= {"unit": FLOAT64, "limit": FLOAT64, "mask": INT64, "cols": INT64}
+        dtypes |= {"columns": f"*{self.written_dtype or INT64}", "images": f"*{INT32}"}
         fields = enumerate(Words._fields, first_word)
         return Words(*(position.builder.argument(word, dtypes.get(name, f"*{INT64}")) for word, name in fields))
 
@@ -154,7 +150,8 @@ class Search(NamedTuple):
         others = (load(words.col_points.advance(words.cols * axis)) for axis in range(self.width))
         # In this order, a pair and its mirror image have the same distance to the last bit.
         gaps = map(Value.__sub__, query.point, others)
-        squares = (gap * gap for gap in (map(Value.__sub__, gaps, query.shift) if query.shift else gaps))
+        scaled = (gap * words.unit for gap in (map(Value.__sub__, gaps, query.shift) if query.shift else gaps))
+        squares = (gap * gap for gap in scaled)
         is_near: Value = reduce(Value.__add__, squares) <= words.limit
         if self.labelled:
             is_near &= load(words.col_labels).equals(query.label)

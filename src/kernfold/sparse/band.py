@@ -1,7 +1,7 @@
 """The pairs between two diagonals."""
 
-from functools import partial
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Final, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from kernfold.schedule.plan import Numbering, Outline, PairPlan, Walk
 from kernfold.sparse.ranges import Ranges, range_table
 from kernfold.sparse.source import RangeSource, Size
 from kernfold.sparse.tools import HOST, Tools, runs
+
+# Of rows and columns together. Bands are often built anew for each call, so small ones share their tables.
+_LARGEST_SHARED: Final = 1 << 16
 
 
 class _Diagonals(NamedTuple):
@@ -79,6 +82,9 @@ class Band(RangeSource):
     def __hash__(self) -> int:
         return hash(self._ends)
 
+    def holder(self, size: Size) -> "Band":
+        return _shared(*self._ends, size) if sum(size) <= _LARGEST_SHARED else self
+
     def count(self, size: Size) -> int:
         return int(self.row_counts(size, False).sum())
 
@@ -90,3 +96,6 @@ class Band(RangeSource):
         )
         diagonals = _Diagonals(lowest, highest, rows, cols, False)
         return diagonals.transposed() if turned else diagonals
+
+
+_shared = lru_cache(maxsize=16)(Band)

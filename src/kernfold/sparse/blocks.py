@@ -22,6 +22,25 @@ def _bounds(spans: np.ndarray, length: int) -> np.ndarray:
     return np.unique(np.append(spans, [0, length]))
 
 
+def _by_interval(bounds: np.ndarray, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The number of each span once for each interval between `bounds` that it covers, and that interval, ascending."""
+    first, last = np.searchsorted(bounds, spans).T
+    span, number = parts(last - first)
+    order = HOST.order(intervals := first[span] + number, len(bounds))
+    return span[order], intervals[order]
+
+
+def _changes(rows: np.ndarray, cols: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ascending rows that differ from the row before, each with a span of columns in which it does."""
+    at_row, at_col = np.repeat(rows, 2, 1).ravel(), np.tile(cols, 2).ravel()
+    order = np.lexsort((at_col, at_row))
+    at_row, at_col = at_row[order], at_col[order]
+    # Along one row, every corner of a block flips whether it differs.
+    spans = at_col.reshape(-1, 2)
+    is_used = spans[:, 0] < spans[:, 1]
+    return at_row[::2][is_used], spans[is_used]
+
+
 def _offsets(ranges: Ranges) -> np.ndarray:
     before: np.ndarray = HOST.totals_before(ranges.row_counts())
     return before
@@ -60,14 +79,13 @@ class Blocks(RangeSource):
         if not turned:
             return by_rows
         bounds = _bounds(self._cols, size[1])
-        first, last = np.searchsorted(bounds, self._cols).T
-        block, number = parts(last - first)
-        owners = first[block] + number
-        order = HOST.order(owners, len(bounds))
-        owners, spans, shifts = owners[order], self._rows[block[order]], self._shifts[block[order]]
-        if not numbered:
-            owners, spans = _joined(owners, spans)
-        table = range_table(spans[:, 0], spans[:, 1], shifts if numbered else 0)
-        return Ranges(
-            bounds, np.searchsorted(owners, np.arange(len(bounds))), table, Numbering.COLUMNS, by_rows.offsets
-        )
+        if numbered:
+            block, owners = _by_interval(bounds, self._cols)
+            table = range_table(self._rows[block, 0], self._rows[block, 1], self._shifts[block])
+        else:
+            rows, spans = _changes(self._rows, self._cols)
+            change, owners = _by_interval(bounds, spans)
+            # Down the columns of an interval, runs of rows start and stop in turn.
+            table, owners = range_table(rows[change[::2]], rows[change[1::2]], 0), owners[::2]
+        firsts = np.searchsorted(owners, np.arange(len(bounds)))
+        return Ranges(bounds, firsts, table, Numbering.COLUMNS, by_rows.offsets)

@@ -2,11 +2,11 @@
 
 from kernfold.formula.dtypes import INT64, index_dtype
 from kernfold.sparse.lists import Lists
-from kernfold.sparse.source import Needs, Size, Source
+from kernfold.sparse.source import ListSource, Needs, Size
 from kernfold.sparse.tools import Checks, Table, Tools
 
 
-class Edges(Source):
+class Edges(ListSource):
     """It owns `rows` and `cols`, which are in range. `longest` bounds the pairs of one row, and of one column."""
 
     name = "edges"
@@ -21,10 +21,6 @@ class Edges(Source):
 
     def indices(self, size: Size) -> tuple[Table, Table]:
         return self._pairs
-
-    def row_counts(self, size: Size, turned: bool) -> Table:
-        offsets = self._structure(size, Needs(turned)).offsets
-        return offsets[1:] - offsets[:-1]
 
     def _structure(self, size: Size, needs: Needs) -> Lists:
         return self._listed(size, needs, self._longest[needs.turned])

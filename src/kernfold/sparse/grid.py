@@ -11,7 +11,7 @@ MOST_AXES: Final = 3
 # Bins are a little wider than the radius. That covers the rounding of a bin's number up to `_FARTHEST_BIN`.
 _MARGIN: Final = 1 + 2.0**-10
 _FARTHEST_BIN: Final = 2.0**40
-_MOST_DIVISIONS: Final = 2.0**20
+_MOST_DIVISIONS: Final = 2.0**38
 _MOST_IMAGES: Final = 2**24
 _MOST_WRAPS: Final = 2**29
 # Of a cell's height to the length of its vector.
@@ -43,7 +43,10 @@ def open_grid(tools: Tools, points: Table, radius: float) -> Grid:
         scales = ones * _MOST_DIVISIONS / (extents.max() + 1e-100)
     else:
         scales = ones / (radius * _MARGIN)
-    return Grid(duals[None], scales[None], tools.cast(ones, INT64)[None], points[0])
+    # The median of some points, which an outlier cannot drag away from the others.
+    some = points[:: len(points) // 64 + 1]
+    middle = xp.argsort(some, 0)[len(some) // 2]
+    return Grid(duals[None], scales[None], tools.cast(ones, INT64)[None], some[middle, tools.arange(width)])
 
 
 def _without(tools: Tools, projection: Table, vector: Table) -> Table:

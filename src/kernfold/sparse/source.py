@@ -75,6 +75,10 @@ class Source:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}}
 
+    def __deepcopy__(self, memo: object) -> Source:
+        """A set never changes, and a copy would not mix with it."""
+        return self
+
     def count(self, size: Size) -> int:
         raise NotImplementedError
 
@@ -85,8 +89,16 @@ class Source:
     def row_counts(self, size: Size, turned: bool) -> Table:
         raise NotImplementedError
 
+    def longest(self, size: Size, turned: bool) -> int:
+        """A bound on the pairs of one row."""
+        raise NotImplementedError
+
     def _structure(self, size: Size, needs: Needs) -> Structure:
         raise NotImplementedError
+
+    def holder(self, size: Size) -> Source:
+        """The same set, as the object that keeps its tables for this size."""
+        return self
 
     def kept(self, key: Hashable, build: Callable[[], Kept]) -> Kept:
         """What `build` gave for `key` before, if it is among the latest results."""
@@ -116,6 +128,20 @@ class Source:
         return found
 
 
+class ListSource(Source):
+    """A set that has a list of columns for each row."""
+
+    def _structure(self, size: Size, needs: Needs) -> Lists:
+        raise NotImplementedError
+
+    def row_counts(self, size: Size, turned: bool) -> Table:
+        offsets = self._structure(size, Needs(turned)).offsets
+        return offsets[1:] - offsets[:-1]
+
+    def longest(self, size: Size, turned: bool) -> int:
+        return self._structure(size, Needs(turned)).longest
+
+
 class RangeSource(Source):
     """A set whose rows share ranges of columns. Its pairs are in the order of their rows, then of their columns."""
 
@@ -135,7 +161,10 @@ class RangeSource(Source):
         return self._ranges(size).indices()
 
     def row_counts(self, size: Size, turned: bool) -> Table:
-        return self._ranges(size, turned).row_counts()
+        return self._ranges(size, turned, self.repeats or not turned).row_counts()
+
+    def longest(self, size: Size, turned: bool) -> int:
+        return int(self.row_counts(size, turned).max(initial=0))
 
     def _structure(self, size: Size, needs: Needs) -> Structure:
         if self.repeats:
@@ -179,21 +208,31 @@ class Pairs(NamedTuple):
         """Between the rows and columns of the source and these. It is its own inverse."""
         return (both[1], both[0]) if self.turned else both
 
-    def length(self, size: Size) -> int:
+    def _held(self, size: Size) -> tuple[Source, Size]:
         size = self.oriented(size)
-        return self.source.kept(("count", size), lambda: self.source.count(size))
+        return self.source.holder(size), size
+
+    def length(self, size: Size) -> int:
+        source, size = self._held(size)
+        return source.kept(("count", size), lambda: source.count(size))
+
+    def longest(self, size: Size) -> int:
+        source, size = self._held(size)
+        return source.kept(("longest", size, self.turned), lambda: source.longest(size, self.turned))
 
     def row_counts(self, size: Size, tools: Tools) -> Table:
-        source, size = self.source, self.oriented(size)
+        source, size = self._held(size)
         key = ("row counts", size, self.turned, tools)
         with tools.working():
             return source.kept(key, lambda: tools.taken(source.row_counts(size, self.turned), source.tools))
 
     def launch(self, problem: Problem, extent: Extent, gpu: int | None, home: Home) -> Launch:
+        source, size = self._held(extent[1:3])
+
         def build() -> Launch:
             selects = any(isinstance(reduction, Selection) for reduction in problem.reductions)
             needs = Needs(self.turned, problem.numbers_pairs, selects)
             with home.tools.working():
-                return new_launch(problem, extent, gpu, _Route(self.source, self.oriented(extent[1:3]), needs, home))
+                return new_launch(problem, extent, gpu, _Route(source, size, needs, home))
 
-        return self.source.kept((problem, extent, gpu, home, self.turned), build)
+        return source.kept((problem, extent, gpu, home, self.turned), build)

@@ -44,6 +44,10 @@ class Tools:
         address: int = table.ctypes.data
         return address
 
+    def strides(self, table: Table) -> Sequence[int]:
+        """In bytes."""
+        return tuple(table.strides)
+
     def stream(self) -> int:
         return 0
 

@@ -9,7 +9,7 @@ from kernfold.runtime.routines import run_routine
 from kernfold.schedule.neighbours import BRICK, ROUND, Search, Words, bucket_of
 from kernfold.sparse.grid import Grid, binned, open_grid, periodic_grid
 from kernfold.sparse.lists import Lists
-from kernfold.sparse.source import Needs, Size, Source
+from kernfold.sparse.source import ListSource, Needs, Size
 from kernfold.sparse.tools import Checks, Table, Tools
 
 
@@ -76,12 +76,12 @@ def _padded(tools: Tools, table: Table | None) -> Table | None:
     return tools.xp.concatenate([flat, tools.xp.broadcast_to(flat[:1], (ROUND,))])
 
 
-class Within(Source):
+class Within(ListSource):
     """Its pairs are in the order of their rows. `images` counts the cell's vectors to add to the column of each."""
 
     name = "within"
-    # For each cloud of a periodic set, the addresses of its first point, and the array that keeps them its own.
-    first_points: Sequence[tuple[range, object]] = ()
+    # The user's own arrays, if the set is periodic.
+    _positions: Sequence[Table] = ()
 
     def __init__(
         self, tools: Tools, rows: Cloud, cols: Cloud, radius: float, lattice: Lattice | None, self_pairs: bool
@@ -91,8 +91,7 @@ class Within(Source):
         self._is_symmetric = rows is cols
         self.images: Table | None = None
         if lattice:
-            addresses = ((tools.address(each.points), each.points) for each in (rows, cols))
-            self.first_points = [(range(at, at + each.itemsize * each.shape[1]), each) for at, each in addresses]
+            self._positions = (rows.points, cols.points)
         with tools.working():
             checks = Checks(tools)
             rows = _checked(tools, checks, rows, "x", lattice)
@@ -109,7 +108,16 @@ class Within(Source):
             self.images = grid and tools.empty((0, rows.points.shape[1]), INT32)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"first_points": ()}
+        return super().__getstate__() | {"_positions": ()}
+
+    def has_coordinate_at(self, address: int) -> bool:
+        for points in self._positions:
+            between, within = self.tools.strides(points)
+            for axis in range(points.shape[1]):
+                row, rest = divmod(address - self.tools.address(points) - axis * within, between or 2**64)
+                if not rest and 0 <= row < len(points):
+                    return True
+        return False
 
     def _search(self, checks: Checks, grid: Grid, rows: Cloud, cols: Cloud, radius: float, self_pairs: bool) -> None:
         tools, (count, width), axes = self.tools, rows.points.shape, grid.scales.shape[1]
@@ -123,10 +131,13 @@ class Within(Source):
         columns = [_padded(tools, each) for each in (y.points.T, y.labels, y.order)]
         known = [*x[:5], *columns, y.wraps, y.starts, reaches, grid.vectors, grid.divisions]
 
+        # A power of two that keeps the squares in range.
+        unit = 2.0 ** min(max(-math.frexp(radius or 5e-324)[1], -1000), 1000)
+
         def run(search: Search, *written: Table) -> None:
             tables = [*known, *written]
             addresses = (0 if table is None else tools.address(table) for table in tables)
-            words = Words(_squared_limit(radius), buckets - 1, len(y.order), *addresses)
+            words = Words(unit, _squared_limit(radius * unit), buckets - 1, len(y.order), *addresses)
             run_routine(search, count, 10 * min(len(y.order), 20_000), words, tables, tools.gpu, tools.stream())
 
         counts = tools.empty((count,), INT64)
@@ -144,10 +155,6 @@ class Within(Source):
 
     def count(self, size: Size) -> int:
         return len(self._lists.columns)
-
-    def row_counts(self, size: Size, turned: bool) -> Table:
-        offsets = self._structure(size, Needs(turned)).offsets
-        return offsets[1:] - offsets[:-1]
 
     def indices(self, size: Size) -> tuple[Table, Table]:
         rows = self.tools.arange(size[0], index_dtype(size[0]))
