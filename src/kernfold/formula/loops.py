@@ -25,6 +25,11 @@ class Counter(NamedTuple):
     length: int
     nest: int  # tells apart the counters of different nests
 
+    @property
+    def depth(self) -> int:
+        """1 for an outermost loop."""
+        return (self.bit // _FIRST_BIT).bit_length()
+
     def node(self) -> Node:
         return graph.make("counter", (), self, (), INT64, self.bit)
 

@@ -17,6 +17,9 @@ from kernfold.schedule.task import Pair, Slots, Task
 _CHAIN: Final = 16
 # A back end that wants to may unroll an innermost loop to this many operations.
 _UNROLLED_BODY: Final = 640
+# So deep in a nest, with so many columns, a loop is unrolled just twice: NVRTC takes a second for four times.
+_DEEP: Final = 3
+_MANY_COLUMNS: Final = 8
 # In a loop that gathers a wide point, so that one load serves all of them.
 _TURNS_AT_ONCE: Final = 4
 
@@ -143,7 +146,8 @@ class Evaluator:
             counter, body = remaining[0], loop_body(roots, remaining[0])
             is_innermost = len(remaining) == 1 and not any(node.op in LOOPS for node in body)
             fitting = [times for times in (4, 2) if times * len(body) * len(scopes) <= _UNROLLED_BODY]
-            unroll = fitting[0] if is_innermost and fitting else 1
+            is_slow_to_compile = counter.depth >= _DEEP and len(scopes) >= _MANY_COLUMNS
+            unroll = fitting[-is_slow_to_compile] if is_innermost and fitting else 1
             gathers = any(node.op == "element_at" and self._gathers(node) for node in body)
             at_once = is_innermost and gathers and bool(fitting) and not counter.length % _TURNS_AT_ONCE
             for value in self._count(counter.length, unroll, at_once, settle if len(remaining) == 1 else None):
