@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-pairs
+.PHONY: demo test test-full lint bench bench-pairs bench-solves
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 .PRECIOUS: .venv-%/ready
@@ -26,6 +26,9 @@ lint: .venv-test/ready
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+
+bench-solves: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/solves.py $(ARGS)
 
 bench-pairs: .venv-test/ready
 	.venv-test/bin/python benchmarks/pair_sets.py $(ARGS)

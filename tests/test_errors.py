@@ -31,7 +31,6 @@ REFUSALS = [
     (lambda: K @ np.ones((1, 2)), ValueError, "needs 7 entries"),
     (lambda: Y.T @ K, ValueError, r"\(3, 7\) and \(5, 7\).*needs 5 entries"),
     (lambda: K @ 2.0, TypeError, "Cannot take a float"),
-    (lambda: K @ K.T, TypeError, r"K1 @ \(K2 @ b\)"),
     (lambda: kf.cols(Y) @ Y, ValueError, r"\(1, 7, 3\).*\.sum\(-1\)"),
     (lambda: K.sum(axis=2), ValueError, r"no axis 2.*\(5, 7\).*-2 to 1"),
     (lambda: K.sum(axis=1.0), TypeError, "must be an integer"),

@@ -21,7 +21,15 @@ def test_the_demo_checks_itself_and_saves_a_picture(stride, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/interface.md", "docs/pair-sets.md", "docs/values.md", "docs/types.md", "docs/derivatives.md"],
+    [
+        "README.md",
+        "docs/interface.md",
+        "docs/pair-sets.md",
+        "docs/linalg.md",
+        "docs/values.md",
+        "docs/types.md",
+        "docs/derivatives.md",
+    ],
 )
 def test_the_code_in_the_manual_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

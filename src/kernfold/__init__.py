@@ -1,6 +1,6 @@
 """Fold a formula over all pairs of two point sets, in linear memory, with derivatives, on CPU and GPU."""
 
-from kernfold import pairs
+from kernfold import linalg, pairs
 from kernfold._version import __version__
 from kernfold.backends.cuda.bindings import CudaUnavailableError
 from kernfold.lazy import elementwise as _elementwise
@@ -18,6 +18,7 @@ __all__ = [
     "__version__",
     "explain",
     "get_num_threads",
+    "linalg",
     "pairs",
     "set_num_threads",
 ]

@@ -1,12 +1,13 @@
 """A place is one framework on one device. There is one object for each, so they compare by identity."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from kernfold.formula.dtypes import FLOAT64, INT64, WORKING
 from kernfold.formula.node import Axes, Shape
+from kernfold.frameworks.implicit import Implicit
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.dispatch import launch_for
 from kernfold.runtime.launch import Launch
@@ -19,6 +20,8 @@ class Place:
 
     framework: str
     gpu: int | None = None
+    # The framework's functions. Only those are used that all frameworks spell alike.
+    xp: Any = np
     # Whether an array with no axes, or a NumPy scalar, leaves the dtype of an operation to the other operand.
     scalars_are_weak = False
     # What builds the tables of pair sets for arrays here.
@@ -129,6 +132,18 @@ class Place:
 
     def welcome(self, array: Any, home: "Place") -> Any | None:
         """`array` moved here, if dense code would do so without being asked."""
+        return None
+
+    def implicit(self, rule: Implicit, arrays: Sequence[Any]) -> Sequence[Any]:
+        with np.errstate(all="ignore"):
+            return rule.forward(arrays)
+
+    def pull_back(self, function: Callable[..., Any], arrays: Sequence[Any], cotangent: Any) -> Sequence[Any]:
+        """The partial derivatives of `function(*arrays)` against `cotangent`, for `Implicit.backward`."""
+        raise NotImplementedError
+
+    def device_bytes(self) -> int | None:
+        """The memory of the GPU, free or not."""
         return None
 
     def launch(self, problem: Problem, extent: Extent, gpu: int | None, pairs: Pairs | None) -> Launch:

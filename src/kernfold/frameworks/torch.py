@@ -1,6 +1,6 @@
 """torch tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Final
 
@@ -9,7 +9,8 @@ import torch
 
 from kernfold.formula.dtypes import FLOAT32, KIND_RANK, WORKING, complex_of
 from kernfold.formula.node import Axes, Shape
-from kernfold.frameworks import torch_autograd
+from kernfold.frameworks import torch_autograd, torch_implicit
+from kernfold.frameworks.implicit import Implicit
 from kernfold.frameworks.place import ArrayInfo, Place, first_of_repeats, unsupported_dtype
 from kernfold.frameworks.torch_tools import current_stream, outside_transforms, torch_tools
 from kernfold.problem.problem import Extent, Problem
@@ -25,6 +26,7 @@ _STRIDED: Final = torch.strided
 class _TorchPlace(Place):
     framework = "torch"
     scalars_are_weak = True
+    xp = torch
 
     def __init__(self, gpu: int | None) -> None:
         self.gpu = gpu
@@ -150,6 +152,15 @@ class _TorchPlace(Place):
     def welcome(self, array: Any, home: Place) -> Any | None:
         is_host_scalar = isinstance(home, _TorchPlace) and home.gpu is None and not array.ndim
         return array.to(self._device, non_blocking=True) if is_host_scalar else None
+
+    def implicit(self, rule: Implicit, arrays: Sequence[Any]) -> Sequence[Any]:
+        return torch_implicit.implicit(rule, arrays)
+
+    def pull_back(self, function: Callable[..., Any], arrays: Sequence[Any], cotangent: Any) -> Sequence[Any]:
+        return torch_implicit.pull_back(function, arrays, cotangent)
+
+    def device_bytes(self) -> int | None:
+        return None if self.gpu is None else int(torch.cuda.get_device_properties(self.gpu).total_memory)
 
     def fold(
         self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None = None

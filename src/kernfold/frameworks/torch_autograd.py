@@ -95,7 +95,7 @@ class _Fold(torch.autograd.Function):
         return _gradients(ctx, [*_recall(ctx), *cotangents])
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """Without the wrappers of transforms that have returned, as `vjp` has when its function is called."""
     while isinstance(value, torch.Tensor) and (inner := _functorch.unwrap_if_dead(value)) is not value:
         value = inner
@@ -115,7 +115,7 @@ class _TransformedFold(torch.autograd.Function):
 
     @staticmethod
     def forward(call: Call, *operands: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(call.run([*map(_unwrapped, operands)]))
+        return tuple(call.run([*map(unwrapped, operands)]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -123,7 +123,7 @@ class _TransformedFold(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return _gradients(ctx, [*map(_unwrapped, (*_recall(ctx), *cotangents))])
+        return _gradients(ctx, [*map(unwrapped, (*_recall(ctx), *cotangents))])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kernfold.formula.node import COL, Shape
 from kernfold.frameworks.numpy import NUMPY
-from kernfold.lazy import indexing, matrices, products, reduce, shapes, terms
+from kernfold.lazy import indexing, linear, matrices, reduce, shapes, terms
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.methods import OVERRIDES, DenseMethods, override
 from kernfold.lazy.operators import unwrap
@@ -309,13 +309,26 @@ class LazyArray(DenseMethods):
     cholesky = _matrix_function("cholesky", "The lower Cholesky factor. It is NaN unless that exists.")
 
     def matmul(self, other: Any, *, device: object = None, acc_dtype: Any = None) -> Any:
-        """`self @ other`: an array if the last two axes are the pair axes, else a lazy product within each pair."""
-        return wrap(products.matmul(self._term, unwrap(other), device, acc_dtype))
+        """`self @ other`. Over the pair axes it is an array, or a `kf.linalg.Operator` if both are lazy.
+
+        Over trailing axes it is a lazy product within each pair.
+        """
+        return wrap(linear.matmul(self._term, unwrap(other), device, acc_dtype))
 
     __matmul__ = matmul
 
+    def matvec(self, vectors: Array) -> Array:
+        """`self @ vectors`. With `rmatvec`, it lets `scipy.sparse.linalg.aslinearoperator` take the array."""
+        return self @ vectors
+
+    def rmatvec(self, vectors: Array) -> Array:
+        """`self.mH @ vectors`."""
+        return self.mH @ vectors
+
+    rmatmat = rmatvec
+
     def __rmatmul__(self, other: Array) -> Any:
-        return wrap(products.matmul(unwrap(other), self._term))
+        return wrap(linear.matmul(unwrap(other), self._term))
 
     def dense(self, *, device: object = None) -> Array:
         """Every value, as an ordinary array. This alone takes memory for all pairs.

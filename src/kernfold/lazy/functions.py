@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernfold.formula.node import COL, ROW
-from kernfold.lazy import derivatives, indexing, matrices, products, shapes, terms
+from kernfold.lazy import derivatives, indexing, linear, matrices, shapes, terms
 from kernfold.lazy import einsum as contractions
 from kernfold.lazy.array import Array, LazyArray, either_axis, wrap
 from kernfold.lazy.jobs import Options
@@ -194,7 +194,7 @@ def take_along_axis(source: Any, indices: Any, axis: int = -1) -> Any:
 def matmul(left: Any, right: Any, *, device: object = None, acc_dtype: Any = None) -> Any:
     """`left @ right`, with a choice of device and of accumulator."""
     left, right = _unwrapped("matmul", left, right)
-    return wrap(products.matmul(left, right, device, acc_dtype))
+    return wrap(linear.matmul(left, right, device, acc_dtype))
 
 
 def einsum(subscripts: str, *operands: Any, dtype: Any = None, acc_dtype: Any = None, device: object = None) -> Any:

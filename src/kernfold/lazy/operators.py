@@ -30,12 +30,23 @@ class _Binary(Protocol):
     def __get__(self, instance: Lazy, owner: type[Lazy]) -> Callable[[Any], Lazy]: ...
 
 
+class Composite:
+    """What is made of lazy arrays without being one, and so answers for arithmetic with them."""
+
+
 def unwrap(operand: Any) -> Any:
     return operand._term if isinstance(operand, Elementwise) else operand
 
 
 def _arithmetic(name: str, reflected: bool = False) -> _Binary:
-    return lambda self, other: type(self)(terms.arithmetic(name, self._term, unwrap(other), reflected))
+    def method(self: Lazy, other: Any) -> Any:
+        if isinstance(other, Elementwise):
+            other = other._term
+        elif isinstance(other, Composite):
+            return NotImplemented
+        return type(self)(terms.arithmetic(name, self._term, other, reflected))
+
+    return method
 
 
 def _described(method: Any, name: str) -> Any:

@@ -115,8 +115,6 @@ def matmul(left: Any, right: Any, device: object = None, acc_dtype: Any = None) 
     left_shape, right_shape = (x.layout.shape if isinstance(x, Term) else terms.plain_shape(x) for x in (left, right))
     refusal = _refusal(left_shape, right_shape)
     ranks = {len(x.layout.value) for x in (left, right) if isinstance(x, Term)}
-    if ranks == {0}:
-        raise TypeError(f"{refusal}: both are lazy. Apply them one after the other, as in K1 @ (K2 @ b).")
     if is_left_lazy and is_right_lazy and (len(ranks) > 1 or ranks == {1}):
         raise ValueError(
             f"{refusal}: that would mix a pair axis with another axis. Give both the same number of trailing axes, "

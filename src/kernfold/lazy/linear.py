@@ -1,0 +1,465 @@
+"""Linear operators: matrices that are known by what they do to vectors, such as products of lazy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from kernfold.formula.dtypes import COMPLEXES
+from kernfold.formula.node import COL, ROW, Shape
+from kernfold.frameworks.numpy import NUMPY
+from kernfold.frameworks.place import Place
+from kernfold.lazy import indexing, products, terms
+from kernfold.lazy.jobs import Options
+from kernfold.lazy.layout import Layout
+from kernfold.lazy.leaves import with_arrays
+from kernfold.lazy.operators import Composite, unwrap
+from kernfold.lazy.reduce import reduce as reduce_term
+from kernfold.lazy.selection import Positions, picked
+from kernfold.lazy.terms import Term
+from kernfold.lazy.values import dense
+
+Array = Any
+Change = Callable[[Array], Array]
+
+
+def joint_dtype(place: Place, *dtypes: str) -> str:
+    return reduce(lambda first, second: first if first == second else place.common_dtype(first, second), dtypes)
+
+
+def dtype_of(array: Array) -> str:
+    return terms.as_array(array)[1][2]
+
+
+def _joint_batch(parts: Sequence[Operator], doing: str) -> Shape:
+    try:
+        return np.broadcast_shapes(*(part.shape[:-2] for part in parts))
+    except ValueError:
+        shapes = " and ".join(str(part.shape) for part in parts)
+        raise ValueError(f"Cannot {doing} operators of shapes {shapes}: batch axes must match or be 1.") from None
+
+
+class Operator(Composite):
+    """A matrix of shape (batch axes, M, N) that is applied without being stored.
+
+    `@` between lazy arrays makes one, as do `kf.linalg.diag`, `low_rank` and `block`. Operators add, subtract, scale
+    and multiply among themselves and with lazy arrays. `@` with a plain array applies one, differentiably.
+    """
+
+    shape: Shape
+    # None while it holds no array.
+    place: Place | None
+    dtype_name: str
+
+    # NumPy then leaves `array @ operator` to us.
+    __array_ufunc__ = None
+
+    def _join(self, parts: Sequence[Operator], size: Shape, doing: str) -> None:
+        self.place = None
+        for part in parts:
+            self.place = terms.shared_place(self.place, part.place, parts[0].shape, part.shape)
+        self.shape = (*_joint_batch(parts, doing), *size)
+        placed = [part for part in parts if part.place] or parts
+        self.dtype_name = joint_dtype(self.place or NUMPY, *(part.dtype_name for part in placed))
+
+    def apply(self, vectors: Array, device: object = None) -> Array:
+        """To an array of shape (batch axes, N, E) that is known to fit."""
+        raise NotImplementedError
+
+    def transposed(self) -> Operator:
+        raise NotImplementedError
+
+    def conj(self) -> Operator:
+        """The complex conjugate."""
+        raise NotImplementedError
+
+    def mapped(self, change: Change) -> Operator:
+        """The same operator on other arrays, of the same shapes and dtypes."""
+        raise NotImplementedError
+
+    def own_diagonal(self, device: object) -> Array | None:
+        """That of a square operator, if it takes no product to find."""
+        return None
+
+    def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
+        """Likewise, some of its columns."""
+        return None
+
+    def summands(self) -> Iterator[Operator]:
+        yield self
+
+    @property
+    def is_diagonal(self) -> bool:
+        return False
+
+    @property
+    def entries(self) -> int:
+        """How many of them one product visits, for one batch."""
+        return self.shape[-2] * self.shape[-1]
+
+    def arrays(self) -> list[Array]:
+        found: dict[int, Array] = {}
+        self.mapped(lambda array: found.setdefault(id(array), array))
+        return list(found.values())
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype, as the framework of the inputs names it."""
+        return (self.place or NUMPY).native_dtype(self.dtype_name)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Operator:  # noqa: N802
+        """The transpose, within each batch."""
+        return self.transposed()
+
+    mT = T  # noqa: N815
+
+    @property
+    def mH(self) -> Operator:  # noqa: N802
+        """The conjugate transpose."""
+        return self.transposed().conj() if self.dtype_name in COMPLEXES else self.transposed()
+
+    def __repr__(self) -> str:
+        return f"Operator(shape={self.shape}, dtype={self.dtype_name}, {self.place or NUMPY})"
+
+    def matmul(self, other: Any, *, device: object = None) -> Any:
+        """`self @ other`: an operator if `other` is lazy too, else an array."""
+        if isinstance(other := unwrap(other), Operator | Term):
+            return Product(self, as_operator(other))
+        vectors, (place, shape, _) = terms.as_array(other, self.place, self.dtype_name)
+        terms.shared_place(self.place, place, self.shape, shape)
+        if not shape or shape[-min(len(shape), 2)] != self.shape[-1]:
+            raise ValueError(
+                f"Cannot take the matrix product of shapes {self.shape} and {shape}: the plain array needs "
+                f"{self.shape[-1]} entries along the summed axis. Missing a .T?"
+            )
+        matrix = vectors[:, None] if len(shape) == 1 else vectors
+        _joint_batch([self, Stored(matrix)], "multiply")
+        return self.apply(matrix, device)[..., 0] if len(shape) == 1 else self.apply(matrix, device)
+
+    __matmul__ = matvec = matmat = matmul
+
+    def __rmatmul__(self, other: Any) -> Any:
+        if isinstance(other := unwrap(other), Term):
+            return Product(Formula(other), self)
+        vectors = terms.as_array(other, self.place, self.dtype_name)[0]
+        return self.T @ vectors if vectors.ndim < 2 else (self.T @ vectors.swapaxes(-1, -2)).swapaxes(-1, -2)
+
+    def rmatvec(self, other: Array) -> Array:
+        """`self.mH @ other`. With `matvec`, it lets `scipy.sparse.linalg.aslinearoperator` take the operator."""
+        return self.mH @ other
+
+    rmatmat = rmatvec
+
+    def dense(self, *, device: object = None) -> Array:
+        """Every entry, as an ordinary array."""
+        place = self.place or NUMPY
+        return self.apply(place.converted(place.from_host(np.eye(self.shape[-1], dtype=bool)), self.dtype_name), device)
+
+    def __add__(self, other: Any) -> Operator:
+        return Sum([self, as_operator(other)])
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Operator:
+        return self + -as_operator(other)
+
+    def __rsub__(self, other: Any) -> Operator:
+        return as_operator(other) - self
+
+    def __neg__(self) -> Operator:
+        return self * -1
+
+    def __mul__(self, factor: Any) -> Operator:
+        return Scaled(self, factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Operator:
+        return Scaled(self, 1 / Scaled(self, divisor).factor)
+
+
+def as_operator(value: Any) -> Operator:
+    if isinstance(value := unwrap(value), Operator):
+        return value
+    if isinstance(value, int | float | complex | np.generic):
+        raise TypeError(f"The number {value!r} is no matrix. For a multiple of the identity, use kf.linalg.diag.")
+    return Formula(value) if isinstance(value, Term) else Stored(value)
+
+
+def matmul(left: Any, right: Any, device: object = None, acc_dtype: Any = None) -> Any:
+    """`products.matmul`, or an operator if both factors are lazy matrices."""
+    if isinstance(right, Term | Operator) and isinstance(left, Term | Operator):
+        is_composed = any(isinstance(each, Operator) for each in (left, right))
+        if is_composed or not (left.layout.value or right.layout.value):  # type: ignore[union-attr]
+            if device is not None or acc_dtype is not None:
+                raise TypeError("A product of lazy matrices runs nothing yet. Pass device= when you apply it.")
+            return Product(as_operator(left), as_operator(right))
+    return products.matmul(left, right, device, acc_dtype)
+
+
+class Formula(Operator):
+    """A lazy array."""
+
+    def __init__(self, term: Term) -> None:
+        if term.layout.value:
+            raise ValueError(
+                f"A lazy array of shape {term.layout.shape} has trailing axes, and so is no matrix. Sum them first."
+            )
+        self._term, self.shape, self.place, self.dtype_name = term, term.layout.shape, term.place, term.dtype
+
+    def apply(self, vectors: Array, device: object = None) -> Array:
+        return products.matmul(self._term, vectors, device)
+
+    def transposed(self) -> Operator:
+        return Formula(terms.transposed(self._term))
+
+    def conj(self) -> Operator:
+        return Formula(terms.complex_part(self._term, "conj"))
+
+    def mapped(self, change: Change) -> Operator:
+        return Formula(with_arrays(self._term, change))
+
+    @property
+    def entries(self) -> int:
+        pairs = self._term.pairs
+        return pairs.length(self._term.layout[1:3]) if pairs else super().entries
+
+    def own_diagonal(self, device: object) -> Array | None:
+        term = self._term
+        if term.place is None:
+            return None
+        if not term.pairs:
+            return indexing.diagonal(term, 0, None, device)
+        is_own = terms.elementwise("eq", *(terms.index_term(self.shape[-1], axis) for axis in (ROW, COL)))
+        return reduce_term(terms.elementwise("where", is_own, term, 0), "sum", -1, False, Options(device))
+
+    def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
+        return None if self._term.pairs else dense(picked(self._term, None, Positions.of(positions)), device)
+
+
+class _OfArray(Operator):
+    def __init__(self, array: Array) -> None:
+        self._array, (self.place, self.shape, self.dtype_name) = terms.as_array(array)
+
+    def _beside(self, vectors: Array) -> tuple[Array, Array]:
+        assert self.place
+        dtype = joint_dtype(self.place, self.dtype_name, dtype_of(vectors))
+        return self.place.converted(self._array, dtype), self.place.converted(vectors, dtype)
+
+    def conj(self) -> Operator:
+        return type(self)(self._array.conj())
+
+    def mapped(self, change: Change) -> Operator:
+        return type(self)(change(self._array))
+
+
+class Stored(_OfArray):
+    def __init__(self, array: Array) -> None:
+        super().__init__(array)
+        if len(self.shape) < 2:
+            raise ValueError(f"An array of shape {self.shape} is no matrix. For a diagonal, use kf.linalg.diag.")
+
+    def apply(self, vectors: Array, device: object = None) -> Array:
+        matrix, vectors = self._beside(vectors)
+        return matrix @ vectors
+
+    def transposed(self) -> Operator:
+        return Stored(self._array.swapaxes(-1, -2))
+
+    def own_diagonal(self, device: object) -> Array | None:
+        return self._array.diagonal(0, -2, -1)
+
+    def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
+        assert self.place
+        return self._array[..., self.place.from_host(positions)]
+
+
+class Diagonal(_OfArray):
+    def __init__(self, array: Array) -> None:
+        super().__init__(array)
+        if not self.shape:
+            raise ValueError("A diagonal needs one entry for each point, along its last axis. Broadcast the number.")
+        self.shape = (*self.shape, self.shape[-1])
+
+    def apply(self, vectors: Array, device: object = None) -> Array:
+        entries, vectors = self._beside(vectors)
+        return entries[..., None] * vectors
+
+    def transposed(self) -> Operator:
+        return self
+
+    def own_diagonal(self, device: object) -> Array | None:
+        return self._array
+
+    @property
+    def is_diagonal(self) -> bool:
+        return True
+
+    @property
+    def entries(self) -> int:
+        return self.shape[-1]
+
+
+def _stand_in(dtype: str, place: Place | None) -> Term:
+    """A term that only says how its dtype promotes."""
+    return Term(("const", dtype, 0), (), Layout((), 1, 1, ()), dtype, place or NUMPY)
+
+
+class Scaled(Operator):
+    """`factor` is a number, or an array whose last two axes, if it has any, are of length 1."""
+
+    def __init__(self, inner: Operator, factor: Any) -> None:
+        self._inner, self.factor = inner, factor.item() if isinstance(factor, np.generic) else factor
+        if isinstance(unwrap(factor), Operator | Term):
+            raise TypeError(
+                "Operators have no elementwise product. Use @, or multiply lazy arrays before composing them."
+            )
+        if isinstance(self.factor, int | float | complex):
+            self.shape, self.place = inner.shape, inner.place
+            # As in dense code, a number counts only if it is of a higher kind.
+            self.dtype_name = terms.elementwise("mul", _stand_in(inner.dtype_name, inner.place), self.factor).dtype
+            return
+        factor, (place, shape, _) = terms.as_array(factor, inner.place, inner.dtype_name)
+        if any(length != 1 for length in shape[-2:]):
+            raise ValueError(
+                f"Cannot scale an operator of shape {inner.shape} by an array of shape {shape}. Pass one number for "
+                "each batch, of shape (..., 1, 1). To scale rows or columns, multiply by kf.linalg.diag."
+            )
+        if inner.place not in (None, place) and (moved := inner.place.welcome(factor, place)) is not None:
+            factor = moved
+        self.factor = factor
+        self._join([inner, Stored(factor.reshape((*shape[:-2], 1, 1)))], inner.shape[-2:], "scale")
+        self.dtype_name = terms.elementwise("mul", _stand_in(inner.dtype_name, self.place), factor).dtype
+
+    def apply(self, vectors: Array, device: object = None) -> Array:
+        return self._inner.apply(vectors, device) * self.factor
+
+    def transposed(self) -> Operator:
+        return Scaled(self._inner.T, self.factor)
+
+    def conj(self) -> Operator:
+        factor = self.factor
+        return Scaled(
+            self._inner.conj(), factor.conjugate() if isinstance(factor, int | float | complex) else factor.conj()
+        )
+
+    def mapped(self, change: Change) -> Operator:
+        is_number = isinstance(self.factor, int | float | complex)
+        return Scaled(self._inner.mapped(change), self.factor if is_number else change(self.factor))
+
+    def own_diagonal(self, device: object) -> Array | None:
+        found = self._inner.own_diagonal(device)
+        return None if found is None else (found[..., None] * self.factor)[..., 0]
+
+    def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
+        found = self._inner.own_columns(positions, device)
+        return None if found is None else found * self.factor
+
+    def summands(self) -> Iterator[Operator]:
+        return (Scaled(each, self.factor) for each in self._inner.summands())
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self._inner.is_diagonal
+
+    @property
+    def entries(self) -> int:
+        return self._inner.entries
+
+
+def _total(arrays: Sequence[Array | None]) -> Array | None:
+    return None if any(each is None for each in arrays) else sum(arrays[1:], arrays[0])  # type: ignore[arg-type]
+
+
+class Sum(Operator):
+    _parts: list[Operator]
+
+    def __init__(self, parts: Sequence[Operator]) -> None:
+        if len({part.shape[-2:] for part in parts}) > 1:
+            shapes = " and ".join(str(part.shape) for part in parts)
+            raise ValueError(f"Cannot add operators of shapes {shapes}: their last two axes must match.")
+        self._parts = [each for part in parts for each in (part._parts if isinstance(part, Sum) else [part])]
+        self._join(parts, parts[0].shape[-2:], "add")
+
+    def apply(self, vectors: Array, device: object = None) -> Array:
+        return _total([part.apply(vectors, device) for part in self._parts])
+
+    def transposed(self) -> Operator:
+        return Sum([part.T for part in self._parts])
+
+    def conj(self) -> Operator:
+        return Sum([part.conj() for part in self._parts])
+
+    def mapped(self, change: Change) -> Operator:
+        return Sum([part.mapped(change) for part in self._parts])
+
+    def own_diagonal(self, device: object) -> Array | None:
+        return _total([part.own_diagonal(device) for part in self._parts])
+
+    def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
+        return _total([part.own_columns(positions, device) for part in self._parts])
+
+    def summands(self) -> Iterator[Operator]:
+        return (each for part in self._parts for each in part.summands())
+
+    @property
+    def entries(self) -> int:
+        return sum(part.entries for part in self._parts)
+
+
+class Product(Operator):
+    def __init__(self, left: Operator, right: Operator) -> None:
+        if left.shape[-1] != right.shape[-2]:
+            raise ValueError(
+                f"Cannot take the matrix product of shapes {left.shape} and {right.shape}: the last axis of the first "
+                "must match the last but one of the second. Missing a .T?"
+            )
+        self._left, self._right = left, right
+        self._join([left, right], (left.shape[-2], right.shape[-1]), "multiply")
+
+    def apply(self, vectors: Array, device: object = None) -> Array:
+        return self._left.apply(self._right.apply(vectors, device), device)
+
+    def transposed(self) -> Operator:
+        return Product(self._right.T, self._left.T)
+
+    def conj(self) -> Operator:
+        return Product(self._left.conj(), self._right.conj())
+
+    def mapped(self, change: Change) -> Operator:
+        return Product(self._left.mapped(change), self._right.mapped(change))
+
+    def own_diagonal(self, device: object) -> Array | None:
+        left, right = self._left, self._right
+        if isinstance(left, Stored) and isinstance(right, Stored):
+            return (left._array * right._array.swapaxes(-1, -2)).sum(-1)
+        if not (left.is_diagonal or right.is_diagonal):
+            return None
+        first, second = left.own_diagonal(device), right.own_diagonal(device)
+        return None if first is None or second is None else first * second
+
+    def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
+        left, right = self._left, self._right
+        if right.is_diagonal and self.place:
+            found, scales = left.own_columns(positions, device), right.own_diagonal(device)
+            return (
+                None if found is None or scales is None else found * scales[..., None, self.place.from_host(positions)]
+            )
+        found = right.own_columns(positions, device) if isinstance(left, _OfArray) else None
+        return None if found is None else left.apply(found)
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self._left.is_diagonal and self._right.is_diagonal
+
+    @property
+    def entries(self) -> int:
+        return self._left.entries + self._right.entries

@@ -1,0 +1,26 @@
+"""Solves, eigenpairs and log-determinants of matrices that are never stored."""
+
+from kernfold.lazy.linear import Operator
+from kernfold.linalg.determinant import LogdetInfo, logdet
+from kernfold.linalg.eigen import eigsh
+from kernfold.linalg.matrices import block, diag, low_rank
+from kernfold.linalg.outcome import ConvergenceError, Info, Progress
+from kernfold.linalg.preconditioners import Preconditioner
+from kernfold.linalg.solvers import lstsq, preconditioner, solve
+
+__all__ = [
+    "ConvergenceError",
+    "Info",
+    "LogdetInfo",
+    "Operator",
+    "Preconditioner",
+    "Progress",
+    "block",
+    "diag",
+    "eigsh",
+    "logdet",
+    "low_rank",
+    "lstsq",
+    "preconditioner",
+    "solve",
+]

@@ -1,0 +1,206 @@
+"""Positive definite matrices that are near a system and cheap to invert. They are held in double precision."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Final
+
+import numpy as np
+
+from kernfold.formula.dtypes import COMPLEXES, FLOAT64
+from kernfold.formula.node import Shape
+from kernfold.frameworks.place import Place
+from kernfold.lazy.linear import Array, Operator, Sum
+from kernfold.linalg.system import System, adjoint
+
+# Pivots that are drawn at once.
+_BLOCK: Final = 64
+# A factor of rank r takes N r^2 operations, which at this many times the root of a row's entries is some ten products.
+_RANK_PER_ROOT: Final = 10
+_HOST_BYTES: Final = 1 << 30
+_DEVICE_SHARE: Final = 0.25
+# A factorisation ends once the condition number is known to be below this, or a block removes less than that share.
+_GOOD_ENOUGH: Final = 4
+_LEAST_GAIN: Final = 0.005
+# The noise in a block of entries, in epsilons of the largest.
+_NOISE: Final = 100
+
+
+class Preconditioner:
+    """An approximate inverse. `kf.linalg.preconditioner` builds one, to pass as `precond=` more than once."""
+
+    rank = 0
+    is_spectral = False
+    built_for: tuple[Shape, Place, str] | None = None
+
+    def __call__(self, vectors: Array) -> Array:
+        """The inverse of the preconditioner, applied to an array of shape (batch axes, N, E)."""
+        return vectors
+
+    def logdet(self) -> Any:
+        return 0.0
+
+    def sample(self, system: System, rng: np.random.Generator, count: int) -> Array:
+        """Random columns whose covariance is the preconditioner."""
+        return system.signs(rng, (system.size, count))
+
+
+class Given(Preconditioner):
+    def __init__(self, inverse: Callable[[Array], Array]) -> None:
+        self._inverse = inverse
+
+    def __call__(self, vectors: Array) -> Array:
+        found = self._inverse(vectors)
+        if tuple(getattr(found, "shape", ())) != tuple(vectors.shape):
+            raise ValueError(f"precond must give an array of the shape that it is given, {tuple(vectors.shape)}.")
+        return found
+
+
+class _Cholesky(Preconditioner):
+    """`roots (I + factor factor') roots`. The factor is stored transposed."""
+
+    def __init__(self, system: System, roots: Array, factor: Array) -> None:
+        self._system, self._roots, self._factor = system, roots[..., None], factor
+        self.rank, self.built_for = factor.shape[-2], system.kind
+        identity = system.wide(system.place.from_host(np.eye(self.rank)))
+        lower = system.xp.linalg.cholesky(identity + factor.conj() @ factor.swapaxes(-1, -2))
+        self._logdet = 2 * (system.xp.log(roots).sum(-1) + system.xp.log(lower.diagonal(0, -2, -1).real).sum(-1))
+        self._inverse = system.xp.linalg.inv(lower)
+
+    def __call__(self, vectors: Array) -> Array:
+        scaled = self._system.wide(vectors) / self._roots
+        weights = adjoint(self._inverse) @ (self._inverse @ (self._factor @ scaled.conj()).conj())
+        return (scaled - self._factor.swapaxes(-1, -2) @ weights) / self._roots
+
+    def logdet(self) -> Any:
+        return self._logdet
+
+    def sample(self, system: System, rng: np.random.Generator, count: int) -> Array:
+        own, shared = (system.signs(rng, (length, count)) for length in (system.size, self.rank))
+        return self._roots * (own + self._factor.swapaxes(-1, -2) @ shared)
+
+
+class _Spectral(Preconditioner):
+    """The absolute values of the leading eigenpairs, and the least of those values in all other directions."""
+
+    is_spectral = True
+
+    def __init__(self, system: System, vectors: Array, values: Array) -> None:
+        self._system, self._vectors = system, vectors
+        self.rank, self.built_for = vectors.shape[-1], system.kind
+        self._level = system.xp.amin(values, -1)[..., None, None]
+        self._ratios = values[..., None] / self._level
+
+    def _power(self, vectors: Array, exponent: float) -> Array:
+        vectors = self._system.wide(vectors)
+        weights = (self._ratios**exponent - 1) * adjoint(adjoint(vectors) @ self._vectors)
+        return (vectors + self._vectors @ weights) * self._level**exponent
+
+    def __call__(self, vectors: Array) -> Array:
+        return self._power(vectors, -1)
+
+    def logdet(self) -> Any:
+        log = self._system.xp.log
+        return log(self._ratios).sum((-2, -1)) + self._system.size * log(self._level[..., 0, 0])
+
+    def sample(self, system: System, rng: np.random.Generator, count: int) -> Array:
+        return self._power(system.signs(rng, (system.size, count)), 0.5)
+
+
+def largest_rank(system: System, is_spectral: bool, effort: int = 1) -> int:
+    """From sizes alone, so that results do not depend on what else is in memory."""
+    copies = 4 if is_spectral else 1
+    device_bytes, itemsize = system.place.device_bytes(), 16 if system.dtype in COMPLEXES else 8
+    budget = _HOST_BYTES if device_bytes is None else int(_DEVICE_SHARE * device_bytes)
+    fitting = budget // (copies * itemsize * system.size * math.prod(system.batch))
+    worthwhile = effort * _RANK_PER_ROOT * math.sqrt(system.operator.entries / system.size)
+    return min(int(worthwhile), fitting) // (_BLOCK // 2) * (_BLOCK // 2)
+
+
+def spectral(system: System, rank: int | None) -> Preconditioner:
+    """From products alone, and for a matrix of either sign: a Nystrom sketch and its Ritz pairs."""
+    xp, rank = system.xp, min(largest_rank(system, True) if rank is None else rank, system.size)
+    if not rank or not system.is_finite(sketch := system.of_many(system.gaussian(np.random.default_rng(0), rank))):
+        return Preconditioner()
+    basis = xp.linalg.qr(system.wide(sketch))[0]
+    del sketch
+    values, rotation = xp.linalg.eigh(adjoint(basis) @ system.wide(system.of_many(basis)))
+    floor = xp.amax(abs(values), -1)[..., None] * _NOISE * system.eps
+    if not (floor > 0).all():
+        return Preconditioner()
+    return _Spectral(system, basis @ rotation, xp.maximum(abs(values), floor))
+
+
+def _columns(system: System, operator: Operator, pivots: np.ndarray) -> Array:
+    found = operator.own_columns(pivots, system.device)
+    if found is None:
+        units = system.zeros((system.size, len(pivots)))
+        units[system.place.from_host(pivots), system.place.from_host(np.arange(len(pivots)))] = 1
+        found = system.on(operator).of_many(units)
+    return system.wide(found)
+
+
+def _pivots(system: System, rng: np.random.Generator, weights: Array, count: int) -> np.ndarray:
+    """Drawn in proportion to `weights`. All batches share them."""
+    totals = np.cumsum(system.place.to_host(weights.reshape(-1, system.size).sum(0)))
+    return np.unique(np.searchsorted(totals, rng.random(count) * totals[-1], "right").clip(max=system.size - 1))
+
+
+def _factorised(system: System, operator: Operator, diagonal: Array, shift: Array, rank: int) -> tuple[Array, Array]:
+    """A randomly pivoted Cholesky factor of `operator`, transposed, and the diagonal that it leaves."""
+    xp, rng, used = system.xp, np.random.default_rng(0), 0
+    # Pages of it that are never written are never touched.
+    factor = system.place.empty(
+        (*system.batch, rank, system.size), "complex128" if system.dtype in COMPLEXES else FLOAT64
+    )
+    noise = _NOISE * system.eps * xp.amax(diagonal, -1)[..., None]
+    left, scale = diagonal, xp.maximum(shift, noise).clip(min=1e-300)
+    excess = float((left / scale).sum(-1).max())
+    while used < rank and excess > _GOOD_ENOUGH:
+        pivots = _pivots(system, rng, left / scale, min(_BLOCK, rank - used))
+        at, known = system.place.from_host(pivots), factor[..., :used, :]
+        rows = _columns(system, operator, pivots).swapaxes(-1, -2) - adjoint(known[..., at]) @ known
+        if not system.is_finite(rows):
+            break
+        # In place of a Cholesky factor of the pivots, since some of them may add nothing to the others.
+        values, rotation = xp.linalg.eigh(rows[..., at].swapaxes(-1, -2))
+        counts = values > noise
+        kept = int(counts.sum(-1).max())
+        rotation = rotation * xp.where(counts, xp.where(counts, values, 1.0) ** -0.5, 0.0)[..., None, :]
+        rows = rotation[..., len(pivots) - kept :].swapaxes(-1, -2) @ rows
+        remaining = left - (rows.conj() * rows).real.sum(-2)
+        # Otherwise the matrix is indefinite, and its factor would only mislead.
+        if not kept or (remaining < -1e-2 * xp.amax(diagonal, -1)[..., None]).any():
+            break
+        factor[..., used : used + kept, :], used, left = rows, used + kept, remaining.clip(min=0)
+        before, excess = excess, float((left / scale).sum(-1).max())
+        if excess > (1 - _LEAST_GAIN) * before:
+            break
+    return factor[..., :used, :], left
+
+
+def cholesky(system: System, rank: int | None) -> Preconditioner | None:
+    """None for an operator whose diagonal is not at hand."""
+    xp, parts = system.xp, list(system.operator.summands())
+    diagonals: list[Array] = [part.own_diagonal(system.device) for part in parts]
+    if any(each is None for each in diagonals):
+        return None
+    zero = system.zeros((*system.batch, system.size), FLOAT64)
+    shift: Array
+    diagonal: Array
+    shift, diagonal = (
+        sum((each.real for part, each in zip(parts, diagonals, strict=True) if part.is_diagonal == kind), zero)
+        for kind in (True, False)
+    )
+    total = shift + diagonal
+    if not (system.is_finite(total) and (total > 0).all()):
+        return Preconditioner()
+    rank = min(largest_rank(system, False) if rank is None else rank, system.size)
+    if not (rank and (diagonal >= 0).all() and (diagonal > 0).any()):
+        return _Cholesky(system, total**0.5, system.wide(zero[..., None, :][..., :0, :]))
+    factor, left = _factorised(system, Sum([part for part in parts if not part.is_diagonal]), diagonal, shift, rank)
+    # What the factor leaves is spread like the diagonal. The floor keeps the inverse clear of rounding.
+    trace = diagonal.sum(-1)[..., None]
+    spread = left.sum(-1)[..., None] / trace.clip(min=1e-300) * diagonal
+    roots = xp.maximum(shift.clip(min=0) + spread, _NOISE * xp.maximum(system.eps * total, 2.0**-52 * trace)) ** 0.5
+    factor /= roots[..., None, :]
+    return _Cholesky(system, roots, factor)

@@ -1,0 +1,284 @@
+"""Linear systems and least squares."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kernfold import frameworks
+from kernfold.lazy import terms
+from kernfold.lazy.linear import Array, Operator, as_operator
+from kernfold.lazy.operators import Elementwise
+from kernfold.linalg.iteration import METHODS, Chooser, Iteration
+from kernfold.linalg.outcome import ConvergenceError, Info, Progress, Watcher, failure
+from kernfold.linalg.preconditioners import Given, Preconditioner
+from kernfold.linalg.system import System, count, norm, raises, system_of, tolerance
+
+
+@dataclass
+class Settings:
+    method: str
+    rtol: float
+    atol: float
+    maxiter: int
+    chooser: Chooser
+    raises: bool
+    watcher: Watcher
+    is_backward: bool = False
+
+    def for_backward(self) -> Settings:
+        """An absolute tolerance would depend on the scale of the loss."""
+        return replace(self, atol=0.0, watcher=self.watcher._replace(callback=None), is_backward=True)
+
+
+def gradients_of_product(
+    system: System, arrays: Sequence[Array], wanted: Sequence[bool], vectors: Array, cotangent: Array
+) -> list[Array | None]:
+    """Those of `system(vectors)` in its `arrays`, for which `system` stands in."""
+    rebuilt, slots = system.rebuilding()[1], [slot for slot, is_wanted in enumerate(wanted) if is_wanted]
+
+    def product(*chosen: Array) -> Array:
+        given = dict(zip(slots, chosen, strict=True))
+        return rebuilt([given.get(slot, array) for slot, array in enumerate(arrays)])(vectors)
+
+    found = system.place.pull_back(product, [arrays[slot] for slot in slots], cotangent) if slots else []
+    return [dict(zip(slots, found, strict=True)).get(slot) for slot in range(len(arrays))]
+
+
+class Solution:
+    """Its arrays are the right-hand side, the starting point or else the right-hand side again, and the system's."""
+
+    name = "solve"
+
+    def __init__(self, system: System, settings: Settings, has_start: bool = False, is_vector: bool = False) -> None:
+        self._system, self._settings, self._has_start, self._is_vector = system, settings, has_start, is_vector
+        self.info: Info | None = None
+
+    def _as_given(self, array: Array) -> Array:
+        return array[..., 0] if self._is_vector else array
+
+    def of(self, b: Array, x0: Array | None = None) -> Array:
+        return self._system.place.implicit(self, [b, b if x0 is None else x0, *self._system.operator.arrays()])[0]
+
+    def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        (b, x0, *own), settings = arrays, self._settings
+        system, name = (
+            self._system.rebuilding()[1](own),
+            "The solve of the backward pass" if settings.is_backward else "solve",
+        )
+        if not math.prod(b.shape):
+            self.info = Info("converged", 0, self._as_given(norm(b)[..., 0, :]))
+            return [b * 0]
+        with settings.watcher.watching(settings.method, self._as_given) as stepped:
+            iteration = Iteration(system, b, x0 if self._has_start else None, settings.rtol, settings.atol)
+            x, self.info = iteration.run(settings.method, settings.chooser, settings.maxiter, stepped)
+        self.info = self.info._replace(residual=self._as_given(self.info.residual))
+        if settings.atol and not settings.rtol:
+            # The backward pass is then asked for what this one reached.
+            self._settings = replace(
+                settings, rtol=min(max(float(self.info.residual.max()), 100 * system.eps), system.eps**0.5)
+            )
+        # A cotangent that is not finite gives such gradients, as everywhere else.
+        if not self.info.converged and not (settings.is_backward and not system.is_finite(b)):
+            if settings.raises:
+                raise failure(name, self._as_given(x), self.info)
+            if settings.is_backward:
+                warnings.warn(f"{name} failed ({self.info.status}), so the gradients are inexact.", stacklevel=2)
+        return [x]
+
+    def backward(
+        self, arrays: Sequence[Array], results: Sequence[Array], cotangents: Sequence[Any], wanted: Sequence[bool]
+    ) -> Sequence[Array | None]:
+        own = arrays[2:]
+        adjoint = self._system.on(self._system.rebuilding()[1](own).operator.mH)
+        weights = Solution(adjoint, self._settings.for_backward()).of(cotangents[0])
+        return [weights, None, *gradients_of_product(self._system, own, wanted[2:], results[0], -weights)]
+
+
+def chooser_for(precond: Any, system: System, is_definite: bool) -> Chooser:
+    if precond is None:
+        return Chooser(is_definite, chosen=Preconditioner())
+    if isinstance(precond, str) and precond == "auto":
+        return Chooser(is_definite, may_grow=True)
+    if isinstance(precond, int | np.integer):
+        return Chooser(is_definite, count(precond, "The rank of the preconditioner", 0))
+    if isinstance(precond, Preconditioner):
+        if precond.built_for not in (None, system.kind):
+            shape, place, dtype = precond.built_for
+            raise ValueError(
+                f"precond was built for {dtype} of shape {shape} ({place}), and this system is {system.dtype} of shape "
+                f"{system.operator.shape} ({system.place}). Build it again."
+            )
+        return Chooser(is_definite, chosen=precond)
+    if isinstance(precond, Operator | Elementwise) or frameworks.inspect(precond):
+        return Chooser(is_definite, chosen=Given(as_operator(precond).matmul))
+    if callable(precond):
+        return Chooser(is_definite, chosen=Given(precond))
+    raise TypeError(f"precond must be 'auto', None, a rank, or an approximate inverse, not {precond!r}.")
+
+
+def _as_columns(system: System, array: Array, name: str) -> Array:
+    shape = tuple(array.shape)
+    try:
+        batch = np.broadcast_shapes(system.batch, shape[:-2])
+    except ValueError:
+        batch = None
+    if not shape or shape[-min(len(shape), 2)] != system.size or batch is None:
+        raise ValueError(
+            f"Cannot solve with a matrix of shape {system.operator.shape} and {name} of shape {shape}. It needs the "
+            f"shape ({system.size},), or (..., {system.size}, E) with batch axes that broadcast."
+        )
+    columns = system.cast(array[:, None] if len(shape) == 1 else array)
+    return system.xp.broadcast_to(columns, (*batch, *columns.shape[-2:]))
+
+
+def solve(
+    K: Any,
+    b: Array,
+    shift: Any = 0,
+    method: str = "cg",
+    rtol: float | None = None,
+    atol: float = 0,
+    maxiter: int | None = None,
+    x0: Array | None = None,
+    precond: Any = "auto",
+    *,
+    return_info: bool = False,
+    on_failure: str = "raise",
+    progress: bool = False,
+    callback: Callable[[Progress], object] | None = None,
+    device: object = None,
+) -> Any:
+    """The `x` with `(K + diag(shift)) x = b`, for a symmetric or Hermitian lazy array or operator `K`.
+
+    `b` has the shape (N,) or (..., N, E), and `shift` is a number or one for each point. `method` is "cg" for a
+    positive definite system, "minres" for any other, or "lstsq". Each column runs until its true residual is within
+    `max(rtol * |b|, atol)`. `rtol` defaults to the root of the dtype's epsilon, and `maxiter` to `max(1000, 10 N)`.
+
+    `precond` is "auto", None, the rank to build, a `Preconditioner`, or an approximate inverse as a matrix or function.
+    A failure raises `ConvergenceError`, unless `on_failure="report"`. `return_info=True` returns `(x, info)`.
+    """
+    options = {"return_info": return_info, "on_failure": on_failure, "progress": progress, "callback": callback}
+    if method == "lstsq":
+        return lstsq(K, b, shift, rtol, atol, maxiter, x0, precond, device=device, **options)  # type: ignore[arg-type]
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"Unknown method {method!r}. Choose 'cg', 'minres' or 'lstsq'.")
+    operator = as_operator(K)
+    b = terms.as_array(b, operator.place, operator.dtype_name)[0]
+    system = system_of("solve", operator, shift, device, b)
+    columns, start = _as_columns(system, b, "b"), None
+    if x0 is not None:
+        x0, (place, shape, _) = terms.as_array(x0, system.place, system.dtype)
+        terms.shared_place(system.place, place, operator.shape, shape)
+        start = _as_columns(
+            system, system.place.detached(x0)[..., None] if b.ndim == 1 and shape else system.place.detached(x0), "x0"
+        )
+        if (
+            np.broadcast_shapes(start.shape[:-1], columns.shape[:-1]) != columns.shape[:-1]
+            or start.shape[-1] != columns.shape[-1]
+        ):
+            raise ValueError(f"x0 of shape {shape} does not broadcast to the solution for b of shape {tuple(b.shape)}.")
+    settings = Settings(
+        method,
+        tolerance(rtol, "rtol", system.eps**0.5),
+        tolerance(atol, "atol", 0),
+        count(maxiter, "maxiter", max(1000, 10 * system.size)),
+        chooser_for(precond, system, method == "cg"),
+        raises(on_failure),
+        Watcher(progress, callback),
+    )
+    solution = Solution(system, settings, start is not None, b.ndim == 1)
+    x = solution.of(columns, start)
+    x = x[..., 0] if b.ndim == 1 else x
+    return (x, solution.info) if return_info else x
+
+
+def lstsq(
+    K: Any,
+    b: Array,
+    shift: Any = 0,
+    rtol: float | None = None,
+    atol: float = 0,
+    maxiter: int | None = None,
+    x0: Array | None = None,
+    precond: Any = "auto",
+    *,
+    return_info: bool = False,
+    on_failure: str = "raise",
+    progress: bool = False,
+    callback: Callable[[Progress], object] | None = None,
+    device: object = None,
+) -> Any:
+    """The `x` that minimises `|K x - b|^2 + sum(shift * |x|^2)`, for any lazy array or operator `K`.
+
+    With no shift and fewer rows than columns, it is the shortest exact solution. The options are those of `solve`, and
+    the tolerances and `info` are about the normal equations.
+    """
+    operator = as_operator(K)
+    b = terms.as_array(b, operator.place, operator.dtype_name)[0]
+    if tuple(b.shape[-2:-1] or b.shape) != operator.shape[-2:-1]:
+        raise ValueError(
+            f"Cannot fit b of shape {tuple(b.shape)} with a matrix of shape {operator.shape}. It needs the shape "
+            f"({operator.shape[-2]},) or (..., {operator.shape[-2]}, E)."
+        )
+    is_wide = operator.shape[-2] < operator.shape[-1] and isinstance(shift, int | float) and shift == 0
+    if is_wide and x0 is not None:
+        raise ValueError(
+            f"The shortest solution for the shape {operator.shape} takes no x0. Leave it out, or pass a shift."
+        )
+    columns, start = (each[..., None] if b.ndim == 1 and each is not None else each for each in (b, x0))
+
+    def outer(inner: Array) -> Array:
+        x = operator.mH.matmul(inner, device=device) if is_wide else inner
+        return x[..., 0] if b.ndim == 1 else x
+
+    def own(info: Info) -> Info:
+        return info._replace(residual=info.residual[..., 0]) if b.ndim == 1 else info
+
+    normal = operator @ operator.mH if is_wide else operator.mH @ operator
+    target = columns if is_wide else operator.mH.matmul(columns, device=device)
+    relay = callback and (lambda step: callback(step._replace(x=outer(step.x))))
+    options = {"return_info": True, "on_failure": on_failure, "progress": progress, "callback": relay, "device": device}
+    try:
+        inner, info = solve(normal, target, shift, "cg", rtol, atol, maxiter, start, precond, **options)  # type: ignore[arg-type]
+    except ConvergenceError as error:
+        place = terms.as_array(error.x)[1][0]
+        raise failure("lstsq", place.detached(outer(error.x)), own(error.info)) from None
+    return (outer(inner), own(info)) if return_info else outer(inner)
+
+
+class _Building:
+    name = "preconditioner"
+
+    def __init__(self, system: System, chooser: Chooser) -> None:
+        self._system, self._chooser = system, chooser
+
+    def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        system = self._system.rebuilding()[1](arrays[1:])
+        self._chooser.at_once(system)
+        self._chooser.at_last(system)
+        return [arrays[0] + 0]
+
+    def backward(self, *_: Any) -> Sequence[Any]:
+        raise NotImplementedError("A preconditioner has no derivative.")
+
+
+def preconditioner(
+    K: Any, shift: Any = 0, rank: int | None = None, *, method: str = "cg", device: object = None
+) -> Preconditioner:
+    """What `solve` would build for `K + diag(shift)`, to pass as `precond=` to several calls.
+
+    It stays valid, if less apt, as the parameters of `K` change. By default the rank is chosen from the matrix.
+    """
+    if method not in METHODS:
+        raise ValueError(f"Unknown method {method!r}. Choose 'cg' or 'minres'.")
+    system = system_of("preconditioner", K, shift, device)
+    chooser = chooser_for("auto" if rank is None else count(rank, "rank", 0), system, method == "cg")
+    if math.prod(system.operator.shape):
+        system.place.implicit(_Building(system, chooser), [system.zeros(()), *system.operator.arrays()])
+    return chooser.chosen or Preconditioner()
