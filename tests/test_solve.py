@@ -228,6 +228,71 @@ def test_least_squares(m, n, shift, device):
     assert_close(solve(lazy, b[:, None], shift, "lstsq", 1e-13), want[:, None], 1e-7)
 
 
+@pytest.mark.parametrize(
+    ("matrix", "b", "want"),
+    [
+        (np.array([[20], [30]], np.uint8), np.array([20, 30], np.uint8), [1]),
+        (torch.ones(1000, 1).half(), torch.full((1000,), 100).half(), [100]),
+        (torch.eye(2) * 1e-25, torch.ones(2) * 1e-25, [1, 1]),
+        (torch.eye(2) * 1e25, torch.ones(2), [1e-25, 1e-25]),
+    ],
+)
+def test_least_squares_in_narrow_dtypes_and_at_far_scales(matrix, b, want):
+    assert_close(as_numpy(lstsq(matrix, b)) / want, np.ones(len(want)), 1e-6)
+
+
+@pytest.mark.parametrize("shift", [1e-10, np.float32(0), np.zeros(3), np.array(0.0)])
+@pytest.mark.parametrize("x0", [None, [0.0, 0.0, 0.0]])
+def test_a_wide_system_keeps_out_of_its_null_space(shift, x0):
+    assert_close(lstsq(np.array([[1.0, 2, 3], [1, 0, 1]]), [14, 4], shift, x0=x0), [1.0, 2, 3], 1e-7)
+
+
+def test_autocast_changes_nothing(device):
+    U, b = (random(200, n, dtype=torch.float32, device=device, grad=True) for n in (5, 1))
+
+    def results():
+        x = solve(kf.linalg.low_rank(U), b, 0.1)
+        return [x, lstsq(U, b), *torch.autograd.grad(x.sum(), U)]
+
+    want = results()
+    with torch.autocast(device):
+        assert all(map(torch.equal, results(), want))
+
+
+def test_each_entry_under_vmap_has_its_own_preconditioner_and_no_failure_is_hidden(device):
+    x, b = clouds(300, 300, 2, device=device)
+    K, seen = kernels(x)[0], []
+
+    def run(shift):
+        found, info = solve(K, b, shift, rtol=1e-6, return_info=True, on_failure="report")
+        seen.append(info)
+        return found
+
+    for shifts in ([10, 1e-6], [NAN, 1]):
+        func.vmap(run)(torch.tensor(shifts, dtype=torch.float64, device=device))
+    assert seen[0].converged and seen[0].steps < 10 and seen[1].status == "not finite"
+
+
+def test_rows_of_very_different_scales(device):
+    x, b = clouds(500, 500, 2, device=device)
+    (lazy, dense), a = kernels(x), torch.logspace(-4, 4, 500, dtype=torch.float64, device=device)
+    got, info = solve(kf.rows(a) * lazy * kf.cols(a), a[:, None] * b, 0.01 * a * a, rtol=1e-11, return_info=True)
+    assert_close(got * a[:, None], torch.linalg.solve(shifted(dense, 0.01), exact(b)), 1e-6)
+    assert info.steps < 15
+    got = solve(lazy.dense().float() * 1e18, b.float(), 1e18, "minres") * 1e18
+    assert_close(got, torch.linalg.solve(shifted(dense, 1.0), exact(b)), 5e-3)
+
+
+def test_what_the_backward_pass_does_not_read_may_change(device):
+    x, b = random(50, 2, device=device, grad=True), random(50, device=device)
+    (lazy, dense), start = kernels(x), torch.full_like(b, 1e200)
+    want = torch.linalg.solve(shifted(dense, 0.1), exact(b).clone())
+    got = solve(lazy, b, 0.1, rtol=1e-20, atol=1e-10, x0=start)
+    start.copy_(got.detach())
+    b.zero_()
+    assert_same_derivatives(got, want, [x], 1, 1e-6)
+
+
 def _failures(device):
     x, b = random(400, 2, device=device), random(400, device=device)
     K, poisoned = kernels(x)[0], x.clone()

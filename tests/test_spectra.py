@@ -70,6 +70,15 @@ def test_low_rank_repeated_eigenvalues_and_a_slow_spectrum(device):
     assert info.steps > 20
 
 
+def test_small_eigenvalues_beside_a_huge_one_in_float32(device):
+    x = random(1500, 2, dtype=torch.float32, device=device) * 10
+    lazy, dense = both(lambda d2: (-d2 / 0.02).exp() + 100, x)
+    values, vectors, info = eigsh(lazy, 4, return_info=True)
+    assert_close(values, torch.linalg.eigvalsh(dense).flip(0)[:4], 1e-3)
+    residuals = (dense @ exact(vectors) - exact(vectors * values)).norm(dim=0) / exact(values)
+    assert (residuals < 2 * exact(info.residual) + 1e-6).all()
+
+
 def test_eigenpairs_of_numpy_and_complex_operators():
     x = random(300, 2).numpy()
     lazy = gaussian(lazy_sqdist(x, x)) * (4j * kf.cols(x[:, 0])).exp()

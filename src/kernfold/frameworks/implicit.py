@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 class Implicit(Protocol):
     name: str
+    # `backward` gets None for so many of the first arrays, which the user is then free to change.
+    unread: int
 
     def forward(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """New arrays. Nothing that it does is recorded."""

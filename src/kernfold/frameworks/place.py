@@ -1,6 +1,7 @@
 """A place is one framework on one device. There is one object for each, so they compare by identity."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -141,6 +142,10 @@ class Place:
     def pull_back(self, function: Callable[..., Any], arrays: Sequence[Any], cotangent: Any) -> Sequence[Any]:
         """The partial derivatives of `function(*arrays)` against `cotangent`, for `Implicit.backward`."""
         raise NotImplementedError
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """Within it, the framework's matrix products keep their dtype."""
+        return nullcontext()
 
     def device_bytes(self) -> int | None:
         """The memory of the GPU, free or not."""

@@ -1,6 +1,7 @@
 """torch tensors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Final
 
@@ -158,6 +159,9 @@ class _TorchPlace(Place):
 
     def pull_back(self, function: Callable[..., Any], arrays: Sequence[Any], cotangent: Any) -> Sequence[Any]:
         return torch_implicit.pull_back(function, arrays, cotangent)
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device.type, enabled=False)
 
     def device_bytes(self) -> int | None:
         return None if self.gpu is None else int(torch.cuda.get_device_properties(self.gpu).total_memory)

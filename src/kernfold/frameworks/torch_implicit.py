@@ -20,7 +20,7 @@ class _Function(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         ctx.rule, *arrays = inputs
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*arrays, *output)
+        ctx.save_for_backward(*[None] * ctx.rule.unread, *arrays[ctx.rule.unread :], *output)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -28,7 +28,8 @@ class _Function(torch.autograd.Function):
         arrays, results = saved[: len(wanted)], saved[len(wanted) :]
         if all(each is None for each in cotangents):
             return (None,) * (1 + len(wanted))
-        return None, *ctx.rule.backward(arrays, results, [*map(unwrapped, cotangents)], wanted)
+        with torch.autocast(results[0].device.type, enabled=False):
+            return None, *ctx.rule.backward(arrays, results, [*map(unwrapped, cotangents)], wanted)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

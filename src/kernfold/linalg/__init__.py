@@ -3,10 +3,11 @@
 from kernfold.lazy.linear import Operator
 from kernfold.linalg.determinant import LogdetInfo, logdet
 from kernfold.linalg.eigen import eigsh
+from kernfold.linalg.least_squares import lstsq
 from kernfold.linalg.matrices import block, diag, low_rank
 from kernfold.linalg.outcome import ConvergenceError, Info, Progress
 from kernfold.linalg.preconditioners import Preconditioner
-from kernfold.linalg.solvers import lstsq, preconditioner, solve
+from kernfold.linalg.solvers import preconditioner, solve
 
 __all__ = [
     "ConvergenceError",

@@ -14,7 +14,7 @@ import numpy as np
 from kernfold.formula.dtypes import real_of
 from kernfold.lazy.linear import Array
 from kernfold.linalg.krylov import conjugate_gradients
-from kernfold.linalg.outcome import Progress, Status, Watcher, failure
+from kernfold.linalg.outcome import Progress, Status, Watcher, failure, first_failure
 from kernfold.linalg.preconditioners import Given
 from kernfold.linalg.solvers import Settings, Solution, chooser_for, gradients_of_product
 from kernfold.linalg.system import System, count, dot, norm, raises, system_of, tolerance
@@ -95,9 +95,10 @@ class _Probes(Solution):
         mean = samples.mean(-1)
         error = (((samples - mean[..., None]) ** 2).sum(-1) / (self._probes * (self._probes - 1))) ** 0.5
         value = system.place.converted(system.xp.asarray(mean + inverse.logdet()), real_of(system.dtype))
-        self.estimate = LogdetInfo(status, steps, (norm(b - system(x)) / norm(b))[..., 0, :], inverse.rank, error)
+        info = LogdetInfo(status, steps, (norm(b - system(x)) / norm(b))[..., 0, :], inverse.rank, error)
+        self.estimate = first_failure(self.estimate, info)
         if settings.raises and status != "converged":
-            raise failure(self.name, value, self.estimate)
+            raise failure(self.name, value, info)
         return [x, system.cast(eased) / self._probes, value]
 
     def backward(
@@ -147,4 +148,6 @@ def logdet(
     else:
         value = system.zeros(system.batch, real_of(system.dtype))
         info = LogdetInfo("converged", 0, value[..., None], 0, value)
-    return (value[()], info) if return_info else value[()]
+    # A copy, which may be changed in place.
+    value = value + 0
+    return (value, info) if return_info else value

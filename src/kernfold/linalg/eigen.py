@@ -6,15 +6,16 @@ from typing import Any, Final
 import numpy as np
 
 from kernfold.lazy.linear import Array
-from kernfold.linalg.outcome import Info, Progress, Status, Watcher, failure
+from kernfold.linalg.outcome import Info, Progress, Status, Watcher, failure, first_failure
 from kernfold.linalg.solvers import gradients_of_product
 from kernfold.linalg.system import System, adjoint, count, norm, raises, system_of, tolerance
 
 # The blocks that the basis may hold, and those that a restart keeps.
 _MOST_BLOCKS: Final = 8
 _KEPT_BLOCKS: Final = 3
-# No residual is asked to be below so many epsilons of the matrix's norm.
+# A residual within so many epsilons of the matrix's norm is as good as it gets, once so many steps gain nothing.
 _FLOOR: Final = 100
+_IDLE_STEPS: Final = 8
 _ORDERS: Final[dict[str, Callable[[Array], Array]]] = {
     "largest": lambda values: -values,
     "magnitude": lambda values: -abs(values),
@@ -31,7 +32,7 @@ def _orthonormal(system: System, block: Array, basis: Array) -> Array:
 
 
 class _Eigenpairs:
-    name = "eigsh"
+    name, unread = "eigsh", 1
 
     def __init__(self, system: System, k: int, which: str, rtol: float, maxiter: int, seed: int) -> None:
         self._system, self._k, self._order = system, k, _ORDERS[which]
@@ -57,17 +58,22 @@ class _Eigenpairs:
         basis = xp.broadcast_to(basis, (*system.batch, *basis.shape))
         images, step = system.wide(system.of_many(basis)), 1
         status: Status | None = None
+        least, last_gain = float("inf"), 0
         while system.is_finite(images):
             values, rotation = self._ritz(system, basis, images)
             vectors = basis @ rotation[..., :width]
             residuals = images @ rotation[..., :width] - vectors * values[..., None, :width]
-            floor = _FLOOR * system.eps * xp.amax(abs(values), -1)[..., None]
-            sizes = xp.maximum(abs(values[..., :k]), floor / max(self._rtol, system.eps)).clip(min=1e-300)
-            errors = norm(residuals[..., :k])[..., 0, :]
+            rounding = (system.eps * xp.amax(abs(values), -1)[..., None]).clip(min=1e-300)
+            sizes, errors = xp.maximum(abs(values[..., :k]), rounding), norm(residuals[..., :k])[..., 0, :]
+            # The basis is in double precision, with rounding of its own.
+            target = xp.maximum(self._rtol * sizes, rounding * max(_FLOOR * 2.0**-52 / system.eps, 0.25))
+            if (excess := float((errors / target).max())) < 0.9 * least:
+                least, last_gain = excess, step
+            is_idle = step - last_gain >= _IDLE_STEPS and bool((errors <= xp.maximum(target, _FLOOR * rounding)).all())
             stepped(float((errors / sizes).max()), lambda values=values: values[..., :k])
             if step == 1 and not system.is_symmetric():
                 status = "not symmetric"
-            elif is_small or (errors <= xp.maximum(self._rtol * sizes, floor)).all():
+            elif is_small or is_idle or excess <= 1:
                 status = "converged"
             elif step >= self._maxiter:
                 status = "step limit"
@@ -93,12 +99,13 @@ class _Eigenpairs:
     def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
         system = self._system.rebuilding()[1](arrays[1:])
         with self.watcher.watching(self.name) as stepped:
-            values, vectors, self.info = self._iterate(system, stepped)
+            values, vectors, info = self._iterate(system, stepped)
+        self.info = first_failure(self.info, info)
         # Each vector is turned so that its largest entry is positive.
         largest = system.place.take_along(vectors, abs(vectors).argmax(-2)[..., None, :], -2)
-        results = [system.cast(values).real + 0, system.cast(vectors * (abs(largest) / largest))]
-        if self.raises and not self.info.converged:
-            raise failure(self.name, tuple(results), self.info)
+        results = [system.cast(values).real, system.cast(vectors * (abs(largest) / largest))]
+        if self.raises and not info.converged:
+            raise failure(self.name, tuple(results), info)
         return results
 
     def backward(
@@ -153,4 +160,6 @@ def eigsh(
     )
     rule.watcher, rule.raises = Watcher(progress, callback), raises(on_failure)
     values, vectors = system.place.implicit(rule, [system.zeros(()), *system.operator.arrays()])
+    # A copy, which may be changed in place.
+    values = values + 0
     return (values, vectors, rule.info) if return_info else (values, vectors)

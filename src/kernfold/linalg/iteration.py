@@ -34,8 +34,14 @@ class Chooser:
     rank: int | None = None
     chosen: Preconditioner | None = None
     may_grow: bool = False
+    # Where the arrays lie that `chosen` was built from, unless the user chose it.
+    _addresses: frozenset[int] | None = None
 
     def at_once(self, system: System) -> Preconditioner | None:
+        addresses = frozenset(map(system.place.memory_of, system.operator.arrays()))
+        # Under vmap, each entry may be another matrix.
+        if self.chosen is None or self._addresses not in (None, addresses):
+            self.chosen, self._addresses = None, addresses
         if self.chosen is None and self.is_definite:
             self.chosen = preconditioners.cholesky(system, self.rank)
         return self.chosen if self.rank is None else self.at_last(system)
@@ -55,9 +61,9 @@ class Chooser:
         )
         if self.may_grow and chosen.rank == rank < larger:
             yield chosen, _PATIENCE * _GROWTH * (_GROWTH if chosen.is_spectral else 1)
-            self.rank, self.chosen = larger, None
-            del chosen
-            self.at_once(system)
+            build = preconditioners.spectral if chosen.is_spectral else preconditioners.cholesky
+            self.chosen, chosen = None, Preconditioner()
+            self.chosen = build(system, larger)
         yield self.at_last(system), None
 
 
@@ -73,8 +79,12 @@ class Iteration:
         self._b = b / self._scale
         size = norm(self._b)
         self._size, self._target = xp.where(size == 0, 1.0, size), xp.maximum(rtol * size, atol / self._scale)
-        self._x = xp.zeros_like(self._b) if x0 is None else xp.where(size == 0, 0.0, x0 / self._scale)
-        self._residual = self._b if x0 is None else self._b - system(self._x)
+        self._x, self._residual = xp.zeros_like(self._b), self._b
+        if x0 is not None:
+            residual = self._b - system(x0 / self._scale)
+            # A start that is much worse than 0 would only cost digits.
+            is_useful = norm(residual) < size / system.eps**0.5
+            self._x, self._residual = xp.where(is_useful, x0 / self._scale, 0.0), xp.where(is_useful, residual, self._b)
         self._error = norm(self._residual)
         self._stuck = xp.zeros_like(size) > 0
         self.steps = 0

@@ -42,10 +42,15 @@ def conjugate_gradients(system: System, inverse: Inverse, residual: Array) -> It
         direction = eased + turn * direction
 
 
+def _length(system: System, vector: Array, eased: Array) -> Array:
+    """In the preconditioner's norm. Its square may be out of range in single precision."""
+    return system.cast(abs(dot(system.wide(vector), system.wide(eased))) ** 0.5).real
+
+
 def minres(system: System, inverse: Inverse, residual: Array) -> Iterator[Step]:
     """Lanczos vectors, and a QR factorisation of their tridiagonal matrix by rotations (Paige and Saunders)."""
     eased = system.cast(inverse(residual))
-    beta = left = abs(dot(residual, eased)) ** 0.5
+    beta = left = _length(system, residual, eased)
     zero, current = beta * 0, residual
     previous, coupling = residual * 0, zero
     # The last two rotations as cosine and sine, directions, and their images.
@@ -59,7 +64,7 @@ def minres(system: System, inverse: Inverse, residual: Array) -> Iterator[Step]:
         alpha = dot(vector, following)
         previous, current = current, following - alpha * current
         eased = system.cast(inverse(current))
-        beta = abs(dot(current, eased)) ** 0.5
+        beta = _length(system, current, eased)
         far, rotated = older[1] * coupling, older[0] * coupling
         near, pivot = old[0] * rotated + old[1] * alpha, old[0] * alpha - old[1] * rotated
         reciprocal = _ratio(system, zero + 1, system.xp.hypot(pivot, beta))

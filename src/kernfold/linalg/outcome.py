@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 Status = Literal["converged", "not finite", "not symmetric", "not positive definite", "stagnated", "step limit"]
+
+Outcome = TypeVar("Outcome", bound=Any)
 
 _REMEDIES: Final[dict[Status, str]] = {
     "not finite": "It met NaN or an infinity. Check the points, the parameters and the right-hand side.",
@@ -45,6 +47,11 @@ class ConvergenceError(RuntimeError):
     def __init__(self, message: str, x: Any = None, info: Any = None) -> None:
         super().__init__(message)
         self.x, self.info = x, info
+
+
+def first_failure(earlier: Outcome | None, latest: Outcome) -> Outcome:
+    """What to report of the entries that vmap runs one after the other."""
+    return latest if earlier is None or earlier.converged else earlier
 
 
 def failure(name: str, x: Any, info: Any) -> ConvergenceError:

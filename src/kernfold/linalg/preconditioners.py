@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import accumulate, combinations_with_replacement, pairwise
 from typing import Any, Final
 
 import numpy as np
@@ -14,6 +15,8 @@ from kernfold.linalg.system import System, adjoint
 
 # Pivots that are drawn at once.
 _BLOCK: Final = 64
+# A factor grows by panels of about this rank, so that none of it is copied or set aside in vain.
+_PANEL: Final = 256
 # A factor of rank r takes N r^2 operations, which at this many times the root of a row's entries is some ten products.
 _RANK_PER_ROOT: Final = 10
 _HOST_BYTES: Final = 1 << 30
@@ -56,27 +59,41 @@ class Given(Preconditioner):
 
 
 class _Cholesky(Preconditioner):
-    """`roots (I + factor factor') roots`. The factor is stored transposed."""
+    """`roots (I + F F') roots`. The transpose of `F` is stored in `panels` of its rows."""
 
-    def __init__(self, system: System, roots: Array, factor: Array) -> None:
-        self._system, self._roots, self._factor = system, roots[..., None], factor
-        self.rank, self.built_for = factor.shape[-2], system.kind
-        identity = system.wide(system.place.from_host(np.eye(self.rank)))
-        lower = system.xp.linalg.cholesky(identity + factor.conj() @ factor.swapaxes(-1, -2))
-        self._logdet = 2 * (system.xp.log(roots).sum(-1) + system.xp.log(lower.diagonal(0, -2, -1).real).sum(-1))
-        self._inverse = system.xp.linalg.inv(lower)
+    def __init__(self, system: System, roots: Array, panels: list[Array]) -> None:
+        xp, self._roots, self._panels = system.xp, roots[..., None], panels
+        self._system, self.built_for = system, system.kind
+        self._cuts = [slice(*ends) for ends in pairwise(accumulate((each.shape[-2] for each in panels), initial=0))]
+        self.rank = sum(each.shape[-2] for each in panels)
+        gram = system.wide(
+            system.zeros((*system.batch, self.rank, self.rank)) + system.place.from_host(np.eye(self.rank))
+        )
+        # A Cholesky factorisation reads the lower triangle alone.
+        for (cols, right), (rows, left) in combinations_with_replacement(zip(self._cuts, panels, strict=True), 2):
+            gram[..., rows, cols] += left.conj() @ right.swapaxes(-1, -2)
+        lower = xp.linalg.cholesky(gram)
+        self._logdet = 2 * (xp.log(roots).sum(-1) + xp.log(lower.diagonal(0, -2, -1).real).sum(-1))
+        self._inverse = xp.linalg.inv(lower)
+
+    def _times(self, weights: Array) -> Array:
+        return sum(
+            each.swapaxes(-1, -2) @ weights[..., cut, :] for cut, each in zip(self._cuts, self._panels, strict=True)
+        )
 
     def __call__(self, vectors: Array) -> Array:
         scaled = self._system.wide(vectors) / self._roots
-        weights = adjoint(self._inverse) @ (self._inverse @ (self._factor @ scaled.conj()).conj())
-        return (scaled - self._factor.swapaxes(-1, -2) @ weights) / self._roots
+        if self.rank:
+            shares = self._system.xp.concatenate([each @ scaled.conj() for each in self._panels], -2).conj()
+            scaled = scaled - self._times(adjoint(self._inverse) @ (self._inverse @ shares))
+        return scaled / self._roots
 
     def logdet(self) -> Any:
         return self._logdet
 
     def sample(self, system: System, rng: np.random.Generator, count: int) -> Array:
         own, shared = (system.signs(rng, (length, count)) for length in (system.size, self.rank))
-        return self._roots * (own + self._factor.swapaxes(-1, -2) @ shared)
+        return self._roots * (own + self._times(shared))
 
 
 class _Spectral(Preconditioner):
@@ -145,20 +162,21 @@ def _pivots(system: System, rng: np.random.Generator, weights: Array, count: int
     return np.unique(np.searchsorted(totals, rng.random(count) * totals[-1], "right").clip(max=system.size - 1))
 
 
-def _factorised(system: System, operator: Operator, diagonal: Array, shift: Array, rank: int) -> tuple[Array, Array]:
-    """A randomly pivoted Cholesky factor of `operator`, transposed, and the diagonal that it leaves."""
+def _factorised(
+    system: System, operator: Operator, units: Array, diagonal: Array, shift: Array, rank: int
+) -> tuple[list[Array], Array]:
+    """A randomly pivoted Cholesky factor of `operator` in the `units` of each row, and the diagonal it leaves."""
     xp, rng, used = system.xp, np.random.default_rng(0), 0
-    # Pages of it that are never written are never touched.
-    factor = system.place.empty(
-        (*system.batch, rank, system.size), "complex128" if system.dtype in COMPLEXES else FLOAT64
-    )
+    panels: list[Array] = []
     noise = _NOISE * system.eps * xp.amax(diagonal, -1)[..., None]
     left, scale = diagonal, xp.maximum(shift, noise).clip(min=1e-300)
     excess = float((left / scale).sum(-1).max())
     while used < rank and excess > _GOOD_ENOUGH:
         pivots = _pivots(system, rng, left / scale, min(_BLOCK, rank - used))
-        at, known = system.place.from_host(pivots), factor[..., :used, :]
-        rows = _columns(system, operator, pivots).swapaxes(-1, -2) - adjoint(known[..., at]) @ known
+        at, rows = system.place.from_host(pivots), _columns(system, operator, pivots).swapaxes(-1, -2)
+        rows = rows / units[..., at, None] / units[..., None, :]
+        for known in panels:
+            rows = rows - adjoint(known[..., at]) @ known
         if not system.is_finite(rows):
             break
         # In place of a Cholesky factor of the pivots, since some of them may add nothing to the others.
@@ -171,11 +189,13 @@ def _factorised(system: System, operator: Operator, diagonal: Array, shift: Arra
         # Otherwise the matrix is indefinite, and its factor would only mislead.
         if not kept or (remaining < -1e-2 * xp.amax(diagonal, -1)[..., None]).any():
             break
-        factor[..., used : used + kept, :], used, left = rows, used + kept, remaining.clip(min=0)
+        has_room = panels and panels[-1].shape[-2] + kept <= _PANEL
+        panels.append(xp.concatenate([panels.pop(), rows], -2) if has_room else rows)
+        used, left = used + kept, remaining.clip(min=0)
         before, excess = excess, float((left / scale).sum(-1).max())
         if excess > (1 - _LEAST_GAIN) * before:
             break
-    return factor[..., :used, :], left
+    return panels, left
 
 
 def cholesky(system: System, rank: int | None) -> Preconditioner | None:
@@ -196,11 +216,15 @@ def cholesky(system: System, rank: int | None) -> Preconditioner | None:
         return Preconditioner()
     rank = min(largest_rank(system, False) if rank is None else rank, system.size)
     if not (rank and (diagonal >= 0).all() and (diagonal > 0).any()):
-        return _Cholesky(system, total**0.5, system.wide(zero[..., None, :][..., :0, :]))
-    factor, left = _factorised(system, Sum([part for part in parts if not part.is_diagonal]), diagonal, shift, rank)
+        return _Cholesky(system, total**0.5, [])
+    # With a unit diagonal, one level of noise holds for all rows.
+    units, diagonal, shift = total**0.5, diagonal / total, shift / total
+    operator = Sum([part for part in parts if not part.is_diagonal])
+    panels, left = _factorised(system, operator, units, diagonal, shift, rank)
     # What the factor leaves is spread like the diagonal. The floor keeps the inverse clear of rounding.
     trace = diagonal.sum(-1)[..., None]
     spread = left.sum(-1)[..., None] / trace.clip(min=1e-300) * diagonal
-    roots = xp.maximum(shift.clip(min=0) + spread, _NOISE * xp.maximum(system.eps * total, 2.0**-52 * trace)) ** 0.5
-    factor /= roots[..., None, :]
-    return _Cholesky(system, roots, factor)
+    roots = xp.maximum(shift.clip(min=0) + spread, _NOISE * (2.0**-52 * trace).clip(min=system.eps)) ** 0.5
+    for panel in panels:
+        panel /= roots[..., None, :]  # noqa: PLW2901
+    return _Cholesky(system, roots * units, panels)

@@ -15,7 +15,7 @@ from kernfold.lazy import terms
 from kernfold.lazy.linear import Array, Operator, as_operator
 from kernfold.lazy.operators import Elementwise
 from kernfold.linalg.iteration import METHODS, Chooser, Iteration
-from kernfold.linalg.outcome import ConvergenceError, Info, Progress, Watcher, failure
+from kernfold.linalg.outcome import Info, Progress, Watcher, failure, first_failure
 from kernfold.linalg.preconditioners import Given, Preconditioner
 from kernfold.linalg.system import System, count, norm, raises, system_of, tolerance
 
@@ -53,7 +53,7 @@ def gradients_of_product(
 class Solution:
     """Its arrays are the right-hand side, the starting point or else the right-hand side again, and the system's."""
 
-    name = "solve"
+    name, unread = "solve", 2
 
     def __init__(self, system: System, settings: Settings, has_start: bool = False, is_vector: bool = False) -> None:
         self._system, self._settings, self._has_start, self._is_vector = system, settings, has_start, is_vector
@@ -76,19 +76,19 @@ class Solution:
             return [b * 0]
         with settings.watcher.watching(settings.method, self._as_given) as stepped:
             iteration = Iteration(system, b, x0 if self._has_start else None, settings.rtol, settings.atol)
-            x, self.info = iteration.run(settings.method, settings.chooser, settings.maxiter, stepped)
-        self.info = self.info._replace(residual=self._as_given(self.info.residual))
-        if settings.atol and not settings.rtol:
+            x, info = iteration.run(settings.method, settings.chooser, settings.maxiter, stepped)
+        info = info._replace(residual=self._as_given(info.residual))
+        self.info = first_failure(self.info, info)
+        if settings.atol and float(info.residual.max()) >= settings.rtol:
             # The backward pass is then asked for what this one reached.
-            self._settings = replace(
-                settings, rtol=min(max(float(self.info.residual.max()), 100 * system.eps), system.eps**0.5)
-            )
+            reached = min(max(float(info.residual.max()), 100 * system.eps), system.eps**0.5)
+            self._settings = replace(settings, rtol=max(reached, settings.rtol))
         # A cotangent that is not finite gives such gradients, as everywhere else.
-        if not self.info.converged and not (settings.is_backward and not system.is_finite(b)):
+        if not info.converged and not (settings.is_backward and not system.is_finite(b)):
             if settings.raises:
-                raise failure(name, self._as_given(x), self.info)
+                raise failure(name, self._as_given(x), info)
             if settings.is_backward:
-                warnings.warn(f"{name} failed ({self.info.status}), so the gradients are inexact.", stacklevel=2)
+                warnings.warn(f"{name} failed ({info.status}), so the gradients are inexact.", stacklevel=2)
         return [x]
 
     def backward(
@@ -163,9 +163,17 @@ def solve(
     `precond` is "auto", None, the rank to build, a `Preconditioner`, or an approximate inverse as a matrix or function.
     A failure raises `ConvergenceError`, unless `on_failure="report"`. `return_info=True` returns `(x, info)`.
     """
-    options = {"return_info": return_info, "on_failure": on_failure, "progress": progress, "callback": callback}
     if method == "lstsq":
-        return lstsq(K, b, shift, rtol, atol, maxiter, x0, precond, device=device, **options)  # type: ignore[arg-type]
+        # It is built on this function.
+        from kernfold.linalg.least_squares import lstsq
+
+        options: dict[str, Any] = {
+            "on_failure": on_failure,
+            "progress": progress,
+            "callback": callback,
+            "device": device,
+        }
+        return lstsq(K, b, shift, rtol, atol, maxiter, x0, precond, return_info=return_info, **options)
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"Unknown method {method!r}. Choose 'cg', 'minres' or 'lstsq'.")
     operator = as_operator(K)
@@ -198,76 +206,6 @@ def solve(
     return (x, solution.info) if return_info else x
 
 
-def lstsq(
-    K: Any,
-    b: Array,
-    shift: Any = 0,
-    rtol: float | None = None,
-    atol: float = 0,
-    maxiter: int | None = None,
-    x0: Array | None = None,
-    precond: Any = "auto",
-    *,
-    return_info: bool = False,
-    on_failure: str = "raise",
-    progress: bool = False,
-    callback: Callable[[Progress], object] | None = None,
-    device: object = None,
-) -> Any:
-    """The `x` that minimises `|K x - b|^2 + sum(shift * |x|^2)`, for any lazy array or operator `K`.
-
-    With no shift and fewer rows than columns, it is the shortest exact solution. The options are those of `solve`, and
-    the tolerances and `info` are about the normal equations.
-    """
-    operator = as_operator(K)
-    b = terms.as_array(b, operator.place, operator.dtype_name)[0]
-    if tuple(b.shape[-2:-1] or b.shape) != operator.shape[-2:-1]:
-        raise ValueError(
-            f"Cannot fit b of shape {tuple(b.shape)} with a matrix of shape {operator.shape}. It needs the shape "
-            f"({operator.shape[-2]},) or (..., {operator.shape[-2]}, E)."
-        )
-    is_wide = operator.shape[-2] < operator.shape[-1] and isinstance(shift, int | float) and shift == 0
-    if is_wide and x0 is not None:
-        raise ValueError(
-            f"The shortest solution for the shape {operator.shape} takes no x0. Leave it out, or pass a shift."
-        )
-    columns, start = (each[..., None] if b.ndim == 1 and each is not None else each for each in (b, x0))
-
-    def outer(inner: Array) -> Array:
-        x = operator.mH.matmul(inner, device=device) if is_wide else inner
-        return x[..., 0] if b.ndim == 1 else x
-
-    def own(info: Info) -> Info:
-        return info._replace(residual=info.residual[..., 0]) if b.ndim == 1 else info
-
-    normal = operator @ operator.mH if is_wide else operator.mH @ operator
-    target = columns if is_wide else operator.mH.matmul(columns, device=device)
-    relay = callback and (lambda step: callback(step._replace(x=outer(step.x))))
-    options = {"return_info": True, "on_failure": on_failure, "progress": progress, "callback": relay, "device": device}
-    try:
-        inner, info = solve(normal, target, shift, "cg", rtol, atol, maxiter, start, precond, **options)  # type: ignore[arg-type]
-    except ConvergenceError as error:
-        place = terms.as_array(error.x)[1][0]
-        raise failure("lstsq", place.detached(outer(error.x)), own(error.info)) from None
-    return (outer(inner), own(info)) if return_info else outer(inner)
-
-
-class _Building:
-    name = "preconditioner"
-
-    def __init__(self, system: System, chooser: Chooser) -> None:
-        self._system, self._chooser = system, chooser
-
-    def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        system = self._system.rebuilding()[1](arrays[1:])
-        self._chooser.at_once(system)
-        self._chooser.at_last(system)
-        return [arrays[0] + 0]
-
-    def backward(self, *_: Any) -> Sequence[Any]:
-        raise NotImplementedError("A preconditioner has no derivative.")
-
-
 def preconditioner(
     K: Any, shift: Any = 0, rank: int | None = None, *, method: str = "cg", device: object = None
 ) -> Preconditioner:
@@ -280,5 +218,5 @@ def preconditioner(
     system = system_of("preconditioner", K, shift, device)
     chooser = chooser_for("auto" if rank is None else count(rank, "rank", 0), system, method == "cg")
     if math.prod(system.operator.shape):
-        system.place.implicit(_Building(system, chooser), [system.zeros(()), *system.operator.arrays()])
+        system.unrecorded(lambda plain: chooser.at_once(plain) or chooser.at_last(plain))
     return chooser.chosen or Preconditioner()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
 from kernfold.lazy.linear import Array, Diagonal, Operator, as_operator, joint_dtype
+
+Found = TypeVar("Found")
 
 # More columns would not fit a kernel's registers, and each other number of them is another kernel.
 _COLUMNS_AT_ONCE: Final = 32
@@ -45,6 +47,13 @@ class System:
         arrays = self.operator.arrays()
         slots = {id(array): slot for slot, array in enumerate(arrays)}
         return arrays, lambda others: self.on(self.operator.mapped(lambda array: others[slots[id(array)]]))
+
+    def unrecorded(self, function: Callable[..., Found], *others: Array) -> Found:
+        """`function(system, *others)` on plain arrays, hidden from derivatives. Under vmap, the last entry's."""
+        rule = _Unrecorded(self, function, len(others))
+        self.place.implicit(rule, [self.zeros(()), *others, *self.operator.arrays()])
+        found: Found = rule.found
+        return found
 
     def cast(self, array: Array) -> Array:
         return self.place.converted(array, self.dtype)
@@ -81,6 +90,21 @@ class System:
         return not (abs(products - adjoint(products)) > 1000 * self.eps * norm(images).sum(-1)[..., None]).any()
 
 
+class _Unrecorded:
+    name, unread = "unrecorded", 0
+    found: Any = None
+
+    def __init__(self, system: System, function: Callable[..., Any], others: int) -> None:
+        self._system, self._function, self._first = system, function, 1 + others
+
+    def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        self.found = self._function(self._system.rebuilding()[1](arrays[self._first :]), *arrays[1 : self._first])
+        return [arrays[0] + 0]
+
+    def backward(self, *_: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+
 def _shift_operator(shift: Any, operator: Operator, place: Place, dtype: str) -> Operator:
     size = operator.shape[-1]
     if isinstance(shift, int | float | np.integer | np.floating):
@@ -99,12 +123,8 @@ def _shift_operator(shift: Any, operator: Operator, place: Place, dtype: str) ->
     return Diagonal(place.xp.broadcast_to(place.converted(array, real_of(dtype)), (*shape[:-1], size)))
 
 
-def system_of(name: str, matrix: Any, shift: Any, device: object, *others: Array) -> System:
-    """`matrix + diag(shift)`, in the dtype that it has with the arrays `others`."""
-    operator = as_operator(matrix)
-    if operator.shape[-1] != operator.shape[-2]:
-        remedy = " For a rectangular system, use kf.linalg.lstsq." * (name == "solve")
-        raise ValueError(f"{name} takes a square matrix, not the shape {operator.shape}.{remedy}")
+def working_kind(operator: Operator, *others: Array) -> tuple[Place, str]:
+    """Where, and in which dtype, the operator is iterated with those arrays."""
     place, dtypes = operator.place, [operator.dtype_name] if operator.place else []
     for _, (home, shape, own) in map(terms.as_array, others):
         place = terms.shared_place(place, home, operator.shape, shape)
@@ -112,6 +132,16 @@ def system_of(name: str, matrix: Any, shift: Any, device: object, *others: Array
     place = place or NUMPY
     dtype = joint_dtype(place, *dtypes or [operator.dtype_name])
     dtype = WORKING[dtype] if dtype in HALVES else dtype if dtype in INEXACT else place.default_float()
+    return place, dtype
+
+
+def system_of(name: str, matrix: Any, shift: Any, device: object, *others: Array) -> System:
+    """`matrix + diag(shift)`, in the dtype that it has with the arrays `others`."""
+    operator = as_operator(matrix)
+    if operator.shape[-1] != operator.shape[-2]:
+        remedy = " For a rectangular system, use kf.linalg.lstsq." * (name == "solve")
+        raise ValueError(f"{name} takes a square matrix, not the shape {operator.shape}.{remedy}")
+    place, dtype = working_kind(operator, *others)
     if not (isinstance(shift, int | float) and shift == 0):
         operator += _shift_operator(shift, operator, place, dtype)
     return System(operator, place, dtype, device)
