@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import time
 import tracemalloc
 import weakref
 from random import Random
@@ -112,6 +113,10 @@ def test_tables_go_with_their_set(build, launches):
     gc.disable()
     try:
         del pairs
+        # A helper thread lets go of its work a moment after the call returns.
+        deadline = time.monotonic() + 10
+        while table() is not None and time.monotonic() < deadline:
+            time.sleep(0.01)
         assert table() is None
     finally:
         gc.enable()
