@@ -137,6 +137,8 @@ def test_ctrl_c_stops_an_hour_long_reduction_and_leaves_the_library_usable():
         GAUSSIAN
         + """
     import os, signal, threading
+    # A shell starts a background job with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     want = gauss(5000)
     threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
