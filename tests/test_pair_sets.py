@@ -16,6 +16,7 @@ from pair_cases import CASES, M, N
 from support import as_numpy, assert_close, clouds, dense_sqdist, exact, lazy_sqdist, random
 
 import kernfold as kf
+from kernfold.sparse import tools
 
 
 def test_an_edge_index_has_its_sources_first(device):
@@ -220,6 +221,25 @@ def test_work_follows_the_pairs_kept(pairs, by_lists, launches, device):
     assert lazy.sum(1).double().sum() == launches[0].extent.pairs
     assert launches[0].plan.schedule.walk.by_lists == by_lists and _busy_share(launches[0]) > 0.6
     assert ("a list of columns" if by_lists else "ranges of columns") in kf.explain(lazy, axis=1)
+
+
+@pytest.mark.parametrize("count", [999, 1000, 20_001])
+def test_the_counting_sort_is_stable_and_takes_over_from_numpy(count, monkeypatch):
+    calls, run = [], tools.run_routine
+    monkeypatch.setattr(tools, "run_routine", lambda *args: (calls.append(args), run(*args)))
+    keys = (np.random.default_rng(0).random(2 * count) ** 4 * 700).astype(np.int32)[::2]
+    assert_close(tools.HOST.order(keys, 705), np.argsort(keys, kind="stable"))
+    assert len(calls) == (count >= 1000)
+
+
+def test_the_cpu_writes_a_band_by_vectors_and_prefetches_unsorted_segments(launches):
+    x, y = clouds(M, N)
+    for name in ("band", "unsorted segments"):
+        case = CASES[name]("cpu")
+        assert_close(lazy_sqdist(x, y).on(case.pairs).values(), dense_sqdist(x, y)[case.rows, case.cols])
+    band, segments = (launch.source() for launch in launches)
+    assert "llvm.masked.store" in band and "scatter" not in band
+    assert "llvm.prefetch" in segments and "llvm.prefetch" not in band
 
 
 def test_threads_change_no_bit():

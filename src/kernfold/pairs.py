@@ -187,10 +187,15 @@ def from_sparse(matrix: Any) -> PairSet:
     return edges(entries.rows, entries.cols, shape=entries.shape)
 
 
-def _points(points: Any, name: str) -> _Given:
-    given = _Given.of(points)
+def _reals(value: Any, name: str) -> _Given:
+    given = _Given.of(value)
     if given.dtype in COMPLEXES or given.dtype == BOOL:
-        raise TypeError(f"The coordinates in {name} must be real numbers, not {given.dtype}.")
+        raise TypeError(f"{name} must hold real numbers, not {given.dtype}.")
+    return given
+
+
+def _points(points: Any, name: str) -> _Given:
+    given = _reals(points, name)
     if len(given.shape) == 1:
         with given.place.tools.working():
             return given._replace(table=given.table[:, None], shape=(*given.shape, 1))
@@ -212,7 +217,7 @@ def _radius(radius: Any) -> float:
 
 
 def _lattice(cell: Any, pbc: Any, x: _Given, is_labelled: bool) -> Lattice:
-    given, width, tools = _points_of_cell(cell), x.shape[1], x.place.tools
+    given, width, tools = _reals(cell, "The cell"), x.shape[1], x.place.tools
     if width > MOST_AXES:
         raise ValueError(f"A periodic cell takes points in up to {MOST_AXES} dimensions, not x of shape {x.shape}.")
     if given.shape[-2:] != (width, width) or len(given.shape) > 3 or not math.prod(given.shape):
@@ -231,13 +236,6 @@ def _lattice(cell: Any, pbc: Any, x: _Given, is_labelled: bool) -> Lattice:
             f"pbc must be one boolean, or one for each of {width} axes, not {axes.dtype} of shape {axes.shape}."
         )
     return Lattice(cells, tools.xp.broadcast_to(axes.at(tools) != 0, (len(cells), width)))
-
-
-def _points_of_cell(cell: Any) -> _Given:
-    given = _Given.of(cell)
-    if given.dtype in COMPLEXES or given.dtype == BOOL:
-        raise TypeError(f"The cell must hold real numbers, not {given.dtype}.")
-    return given
 
 
 def _cell_beside(cell: Any, x: _Given) -> Array:

@@ -80,7 +80,7 @@ class _Probes(Solution):
         return x * size, system.place.to_host(xp.stack(history, -1)).astype(float), len(history), status
 
     def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        system, settings = self._system.rebuilding()[1](arrays[2:]), self._settings
+        system, settings = self._system.rebuilt(arrays[2:]), self._settings
         inverse = settings.chooser.at_once(system) or settings.chooser.at_last(system)
         b = system.cast(inverse.sample(system, np.random.default_rng(self._seed), self._probes))
         b = system.xp.broadcast_to(b, (*system.batch, *b.shape[-2:]))

@@ -97,7 +97,7 @@ class _Eigenpairs:
         return vectors[..., 0, :].real, vectors, Info("not finite", step, vectors[..., 0, :].real)
 
     def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        system = self._system.rebuilding()[1](arrays[1:])
+        system = self._system.rebuilt(arrays[1:])
         with self.watcher.watching(self.name) as stepped:
             values, vectors, info = self._iterate(system, stepped)
         self.info = first_failure(self.info, info)

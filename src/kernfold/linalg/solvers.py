@@ -40,11 +40,11 @@ def gradients_of_product(
     system: System, arrays: Sequence[Array], wanted: Sequence[bool], vectors: Array, cotangent: Array
 ) -> list[Array | None]:
     """Those of `system(vectors)` in its `arrays`, for which `system` stands in."""
-    rebuilt, slots = system.rebuilding()[1], [slot for slot, is_wanted in enumerate(wanted) if is_wanted]
+    slots = [slot for slot, is_wanted in enumerate(wanted) if is_wanted]
 
     def product(*chosen: Array) -> Array:
         given = dict(zip(slots, chosen, strict=True))
-        return rebuilt([given.get(slot, array) for slot, array in enumerate(arrays)])(vectors)
+        return system.rebuilt([given.get(slot, array) for slot, array in enumerate(arrays)])(vectors)
 
     found = system.place.pull_back(product, [arrays[slot] for slot in slots], cotangent) if slots else []
     return [dict(zip(slots, found, strict=True)).get(slot) for slot in range(len(arrays))]
@@ -68,7 +68,7 @@ class Solution:
     def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
         (b, x0, *own), settings = arrays, self._settings
         system, name = (
-            self._system.rebuilding()[1](own),
+            self._system.rebuilt(own),
             "The solve of the backward pass" if settings.is_backward else "solve",
         )
         if not math.prod(b.shape):
@@ -95,7 +95,7 @@ class Solution:
         self, arrays: Sequence[Array], results: Sequence[Array], cotangents: Sequence[Any], wanted: Sequence[bool]
     ) -> Sequence[Array | None]:
         own = arrays[2:]
-        adjoint = self._system.on(self._system.rebuilding()[1](own).operator.mH)
+        adjoint = self._system.on(self._system.rebuilt(own).operator.mH)
         weights = Solution(adjoint, self._settings.for_backward()).of(cotangents[0])
         return [weights, None, *gradients_of_product(self._system, own, wanted[2:], results[0], -weights)]
 
@@ -183,9 +183,7 @@ def solve(
     if x0 is not None:
         x0, (place, shape, _) = terms.as_array(x0, system.place, system.dtype)
         terms.shared_place(system.place, place, operator.shape, shape)
-        start = _as_columns(
-            system, system.place.detached(x0)[..., None] if b.ndim == 1 and shape else system.place.detached(x0), "x0"
-        )
+        start = _as_columns(system, system.place.detached(x0[..., None] if b.ndim == 1 and shape else x0), "x0")
         if (
             np.broadcast_shapes(start.shape[:-1], columns.shape[:-1]) != columns.shape[:-1]
             or start.shape[-1] != columns.shape[-1]

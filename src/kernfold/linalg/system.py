@@ -42,11 +42,10 @@ class System:
     def on(self, operator: Operator) -> "System":
         return System(operator, self.place, self.dtype, self.device)
 
-    def rebuilding(self) -> tuple[list[Array], Callable[[Sequence[Array]], "System"]]:
-        """Its arrays, and the function that gives the same system on others."""
-        arrays = self.operator.arrays()
-        slots = {id(array): slot for slot, array in enumerate(arrays)}
-        return arrays, lambda others: self.on(self.operator.mapped(lambda array: others[slots[id(array)]]))
+    def rebuilt(self, arrays: Sequence[Array]) -> "System":
+        """The same system, with `arrays` in place of its operator's."""
+        replacement = dict(zip(map(id, self.operator.arrays()), arrays, strict=True))
+        return self.on(self.operator.mapped(lambda array: replacement[id(array)]))
 
     def unrecorded(self, function: Callable[..., Found], *others: Array) -> Found:
         """`function(system, *others)` on plain arrays, hidden from derivatives. Under vmap, the last entry's."""
@@ -98,7 +97,7 @@ class _Unrecorded:
         self._system, self._function, self._first = system, function, 1 + others
 
     def forward(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        self.found = self._function(self._system.rebuilding()[1](arrays[self._first :]), *arrays[1 : self._first])
+        self.found = self._function(self._system.rebuilt(arrays[self._first :]), *arrays[1 : self._first])
         return [arrays[0] + 0]
 
     def backward(self, *_: Any) -> Sequence[Any]:

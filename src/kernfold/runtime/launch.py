@@ -46,7 +46,7 @@ class Launch:
         if route is None:
             self.plan, self.itinerary = choose_plan(problem, extent, machine), None
         else:
-            plan = choose_pair_plan(problem, extent, machine, route.outline(problem.numbers_pairs))
+            plan = choose_pair_plan(problem, extent, machine, route.outline())
             self.itinerary = route.itinerary(plan)
             self.plan = plan._replace(schedule=replace(plan.schedule, split=len(self.itinerary.stages) > 1))
         self._results = [(extent.shape_of(result), result.dtype) for result in problem.results]

@@ -23,9 +23,9 @@ class Program(NamedTuple):
     """The kernel `fold`, then `merge` if it leaves partial results."""
 
     kernels: list[Kernel]
-    record_bytes: int = 0
+    record_bytes: int
     # Whether even a task that leaves no partial results may write to its record.
-    works_in_record: bool = False
+    works_in_record: bool
 
 
 class _Nest:

@@ -64,9 +64,8 @@ class Ranges:
         block = self._in_own_order(parts(np.diff(self.bounds))[0])
         starts, stops = self.ranges[runs(self.firsts[block], np.diff(self.firsts)[block]), :2].T
         cols = runs(starts, stops - starts)
-        return np.repeat(np.arange(len(block)), self.row_counts()), cols if self.col_order is None else self.col_order[
-            cols
-        ]
+        rows = np.repeat(np.arange(len(block)), self.row_counts())
+        return rows, cols if self.col_order is None else self.col_order[cols]
 
     def _pieces(self, span: int) -> tuple[np.ndarray, np.ndarray]:
         """Into how many each block's columns are cut, and the last four fields of the tasks for each."""

@@ -182,8 +182,8 @@ class _Route(NamedTuple):
     needs: Needs
     home: Home
 
-    def outline(self, numbered: bool) -> Outline:
-        return self.source.structure(self.size, self.needs, self.home.tools).outline(numbered)
+    def outline(self) -> Outline:
+        return self.source.structure(self.size, self.needs, self.home.tools).outline(self.needs.numbered)
 
     def itinerary(self, plan: PairPlan) -> Itinerary:
         def build() -> Itinerary:
