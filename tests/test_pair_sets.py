@@ -16,6 +16,7 @@ from pair_cases import CASES, M, N
 from support import as_numpy, assert_close, clouds, dense_sqdist, exact, lazy_sqdist, random
 
 import kernfold as kf
+from kernfold.lazy import terms
 from kernfold.sparse import tools
 
 
@@ -94,6 +95,14 @@ def test_one_set_serves_every_framework_and_survives_pickling(name, device):
     assert_close(lazy.sum(device=device), want.sum())
     assert_close(pickle.loads(pickle.dumps(lazy)).values(), want)
     assert_close(lazy_sqdist(x.to(device), y.to(device)).on(case.pairs).values(), want)
+
+
+def test_a_lazy_array_that_was_pickled_without_a_pair_set_opens():
+    x = np.arange(3.0)
+    lazy = kf.rows(x) * kf.cols(x)
+    for term in terms.walk(lazy._term):
+        del term.pairs
+    assert (pickle.loads(pickle.dumps(lazy)) + 1).sum(1).tolist() == [3, 6, 9]
 
 
 def test_a_set_keeps_its_own_copy_of_the_indices(device):

@@ -83,6 +83,11 @@ class Term:
                 pairs = _inherited_pairs(step[0], args, layout)
         self.pairs = pairs
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # A pickle may come from a release without pair sets.
+        for name, value in ({"pairs": None} | state[1]).items():
+            setattr(self, name, value)
+
 
 def _inherited_pairs(name: str, args: Sequence[Term], layout: Layout) -> Pairs:
     pairs = shared_pairs([arg.pairs for arg in args])
