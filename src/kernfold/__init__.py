@@ -1,5 +1,8 @@
 """Fold a formula over all pairs of two point sets, in linear memory, with derivatives, on CPU and GPU."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from kernfold import linalg, pairs
 from kernfold._version import __version__
 from kernfold.backends.cuda.bindings import CudaUnavailableError
@@ -10,17 +13,33 @@ from kernfold.lazy.array import LazyArray
 from kernfold.lazy.elementwise import *  # noqa: F403
 from kernfold.lazy.explain import explain
 from kernfold.lazy.functions import *  # noqa: F403
+from kernfold.lazy.prepared import prepare
 from kernfold.runtime.cores import get_num_threads, set_num_threads
+from kernfold.runtime.disk_cache import clear_cache, get_cache_dir, set_cache_dir
+from kernfold.runtime.dispatch import gpu_count
 
 __all__ = [
     "CudaUnavailableError",
     "LazyArray",
     "__version__",
+    "clear_cache",
     "explain",
+    "get_cache_dir",
     "get_num_threads",
+    "gpu_count",
     "linalg",
     "pairs",
+    "prepare",
+    "set_cache_dir",
     "set_num_threads",
 ]
 __all__ += _elementwise.__all__
 __all__ += _functions.__all__
+
+# Hidden from type checkers, which would take any misspelt name for an attribute.
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "keops":
+            return _importlib.import_module("kernfold.keops")
+        raise AttributeError(f"module 'kernfold' has no attribute {name!r}")

@@ -12,7 +12,7 @@ from kernfold.backends.cuda import driver, nvrtc
 from kernfold.backends.cuda.bindings import CudaUnavailableError
 from kernfold.lazy.functions import cols, rows
 from kernfold.runtime.cores import get_num_threads
-from kernfold.runtime.disk_cache import cache_folder, folder_fault
+from kernfold.runtime.disk_cache import folder_fault, get_cache_dir
 
 
 def _run_kernel(device: str) -> str:
@@ -28,8 +28,8 @@ def _run_kernel(device: str) -> str:
 
 
 def _cache() -> Iterator[str]:
-    fault = folder_fault(cache_folder())
-    yield str(cache_folder()) + (f" is not used: {fault}. Set KERNFOLD_CACHE_DIR." if fault else "")
+    fault = folder_fault(get_cache_dir())
+    yield str(get_cache_dir()) + (f" is not used: {fault}. Set KERNFOLD_CACHE_DIR." if fault else "")
 
 
 def _torch() -> Iterator[str]:

@@ -180,16 +180,29 @@ def weighted_sum(shares: Sequence[tuple[Seed, Tangent]], shape: Shape, dtype: st
     return graph.reshape(_spread(reduce(partial(_add, dtype=dtype), terms).term(dtype), shape), shape)
 
 
+def jvp(value: Node, variable: Node, vector: Node) -> Node | None:
+    """The change of `value` as `variable` moves along `vector`."""
+    (tangent,) = tangents([value], {variable: Tangent(graph.cast(vector, variable.dtype))})
+    return None if tangent is None else graph.reshape(_spread(tangent.term(value.dtype), value.shape), value.shape)
+
+
+def vjp(value: Node, variable: Node, vector: Node | None = None) -> Node | None:
+    """The gradient in `variable` of the sum of `value`, weighted by a `vector` that is held fixed."""
+    factors = [] if vector is None else [graph.cast(vector, value.dtype)]
+    adjoint = adjoints([Seed(value, factors)], [variable], PAIR).get(variable)
+    if adjoint is None:
+        return None
+    return graph.cast(adjoint.joined().term(variable.shape, variable.dtype), value.dtype)
+
+
 def jacobian(value: Node, variable: Node) -> Node | None:
     """The derivative of `value` in `variable`, any float node under it. Its shape is `value.shape + variable.shape`."""
     shape = value.shape + variable.shape
     if not variable.size:
         return graph.broadcast(graph.const(0, value.dtype), shape)
     if value.size == 1:
-        adjoint = adjoints([Seed(value, [])], [variable], PAIR).get(variable)
-        if adjoint is None:
-            return None
-        return graph.cast(graph.reshape(adjoint.joined().term(variable.shape, variable.dtype), shape), value.dtype)
+        gradient = vjp(value, variable)
+        return gradient and graph.reshape(gradient, shape)
     (tangent,) = tangents([value], {variable: Tangent(guard=None if variable.size == 1 else _identity(variable.shape))})
     if tangent is None:
         return None

@@ -58,14 +58,14 @@ def _reduction(name: str, doc: str) -> Callable[..., Any]:
                 keepdim = more[0]
             else:
                 options["dtype"] = more[0]
-        chosen = _options(name, options) if options else None
+        chosen = checked_options(name, options) if options else None
         return wrap(reduce.reduce(self._term, name, either_axis(axis, dim), keepdims or keepdim, chosen))
 
     method.__name__, method.__doc__ = name, doc
     return method
 
 
-def _options(name: str, given: Mapping[str, Any]) -> Options:
+def checked_options(name: str, given: Mapping[str, Any]) -> Options:
     given = {option: value for option, value in given.items() if value is not None}
     if unknown := given.keys() - set(Options._fields):
         raise TypeError(f"{name} has no option `{min(unknown)}`. Leave it out; to mask values, use kf.where.")
@@ -239,8 +239,8 @@ class LazyArray(DenseMethods):
         total = LazyArray(terms.points_term(diagonal, -1, COL)).sum(-1)
         return delivered(total, self._term.place or NUMPY, terms.dtype_name(total.dtype), total.shape[:-1])
 
-    sum = _reduction("sum", "The sum. `dtype` converts the terms; `acc_dtype` only widens the accumulator.")
-    mean = _reduction("mean", "The mean. `dtype` converts the terms; `acc_dtype` only widens the accumulator.")
+    sum = _reduction("sum", "The sum. `dtype` converts the terms; `acc_dtype` and `compensated` set the accumulator.")
+    mean = _reduction("mean", "The mean, with the options of `sum`.")
     prod = _reduction("prod", "The product, in `dtype` if one is given.")
     any = _reduction("any", "Whether some value is not 0.")
     all = _reduction("all", "Whether no value is 0.")
@@ -278,7 +278,7 @@ class LazyArray(DenseMethods):
         """
         if isinstance(names, str) or not names:
             raise TypeError(f"reduce takes a list of reductions, such as ['min', 'sum'], not {names!r}.")
-        chosen = _options("reduce", options)
+        chosen = checked_options("reduce", options)
         return tuple(
             map(wrap, reduce.reduce_each(self._term, names, either_axis(axis, dim), keepdims or keepdim, chosen))
         )

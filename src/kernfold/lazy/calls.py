@@ -26,16 +26,20 @@ _NORMALISER: Final = (Part(LogSumExp, ("shift", "total")),)
 
 
 class Call(NamedTuple):
+    """Each operand comes from one of `leaves`. No derivative reaches those that `detached` lists."""
+
     place: Place
     problem: Problem
     extent: Extent
     operands: list[Any]
     gpu: int | None
     picks: tuple[int, ...] | None
-    pairs: Pairs | None = None
+    pairs: Pairs | None
+    leaves: list[Term]
+    detached: tuple[int, ...]
 
-    def run(self) -> Sequence[Any]:
-        results = self.place.fold(self.problem, self.extent, self.operands, self.gpu, self.pairs)
+    def run(self, operands: list[Any] | None = None) -> Sequence[Any]:
+        results = self.place.fold(self.problem, self.extent, operands or self.operands, self.gpu, self.pairs)
         return results if self.picks is None else [results[pick] for pick in self.picks]
 
 
@@ -160,7 +164,9 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
     rows, cols = (layout.rows, layout.cols) if request.pair_axis == COL else (layout.cols, layout.rows)
     batches = tuple([leaf.layout.batch for leaf in leaves])
     if pairs is None:
-        return Call(place, problem, Extent(layout.batch, rows, cols, batches), operands, gpu, picks)
+        return Call(
+            place, problem, Extent(layout.batch, rows, cols, batches), operands, gpu, picks, None, leaves, detached
+        )
     extent = Extent(layout.batch, rows, cols, batches, pairs.length((layout.rows, layout.cols)))
     for leaf in leaves:
         if leaf.pairs:
@@ -168,4 +174,4 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
     warn_of_missing_shift(pairs, order, place)
     pairs = pairs if request.pair_axis == COL else pairs.T
     problem = without_tracked_matrices(problem, extent, operands, place, gpu, pairs)
-    return Call(place, problem, extent, operands, gpu, picks, pairs)
+    return Call(place, problem, extent, operands, gpu, picks, pairs, leaves, detached)

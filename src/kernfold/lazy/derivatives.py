@@ -1,12 +1,13 @@
 """Derivatives of the formula of one pair, in a lazy array that it was built from."""
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from kernfold import frameworks
-from kernfold.formula.dtypes import INEXACT, REALS
+from kernfold.formula.dtypes import COMPLEXES, INEXACT, REALS
 from kernfold.formula.node import Shape
-from kernfold.lazy import shapes, trailing
+from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.layout import Layout
 from kernfold.lazy.terms import Term
 
@@ -112,10 +113,32 @@ def _value_of(variable: Any, name: str) -> Shape:
     return value
 
 
+def _check_dtype(formula: Term, name: str, taken: Collection[str]) -> None:
+    if formula.dtype not in taken:
+        kind = "real floats" if taken is REALS else "floats"
+        raise TypeError(f"Cannot take {name} of {formula.dtype} (shape {formula.layout.shape}). It takes {kind}.")
+
+
+def jacobian_product(name: str, formula: Term, variable: Any, vector: Any) -> Term:
+    """The "jvp" or the "vjp". Neither forms the Jacobian."""
+    _check_dtype(formula, name, INEXACT if name == "jvp" else REALS)
+    own, result = formula.layout.value, _value_of(variable, name)
+    given, value = (result, own) if name == "jvp" else (own, result)
+    real = terms.complex_part(formula, "real")
+    (_, factor), layout, place = terms.together([real, vector], [len(own), len(given)], f"take {name} with")
+    if factor.layout.value != given or factor.dtype in COMPLEXES:
+        whose = "variable" if name == "jvp" else "formula"
+        raise ValueError(
+            f"Cannot take {name} of a lazy array of shape {formula.layout.shape} with a vector of shape "
+            f"{factor.layout.shape}. It must be real, with the trailing axes of the {whose}, {given}."
+        )
+    args = (formula, factor, *_uses(formula, variable, name))
+    return Term((name, formula.dtype, value), args, layout.with_value(value), formula.dtype, place)
+
+
 def jacobian(formula: Term, variable: Any, name: str = "jacobian") -> Term:
     value = formula.layout.value + _value_of(variable, name)
-    if formula.dtype not in INEXACT:
-        raise TypeError(f"Cannot take {name} of {formula.dtype} (shape {formula.layout.shape}). It takes floats.")
+    _check_dtype(formula, name, INEXACT)
     args = (formula, *_uses(formula, variable, name))
     return Term(
         ("jacobian", formula.dtype, value), args, formula.layout.with_value(value), formula.dtype, formula.place

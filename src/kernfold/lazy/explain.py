@@ -41,6 +41,6 @@ def explain(
         call, _ = products.product_call(term, unwrap(times), device, acc_dtype)
     else:
         names = [reduction] if isinstance(reduction, str) else reduction
-        call = reduce.first_pass(term, names, chosen, Options(device, dtype, acc_dtype, unwrap(weights), k))
+        _, call = reduce.first_pass(term, names, chosen, Options(device, dtype, acc_dtype, unwrap(weights), k))
     launch = call.place.launch(call.problem, call.extent, call.gpu, call.pairs)
     return describe(launch) + (f"\n\n{launch.source()}" if source else "")

@@ -19,6 +19,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "asarray",
     "astype",
     "broadcast_to",
     "cholesky",
@@ -37,6 +38,7 @@ __all__ = [
     "imag",
     "inv",
     "jacobian",
+    "jvp",
     "kmax",
     "kmin",
     "laplacian",
@@ -66,6 +68,7 @@ __all__ = [
     "take_along_axis",
     "trace",
     "unsqueeze",
+    "vjp",
 ]
 
 
@@ -81,6 +84,13 @@ def rows(x: Array, axis: int = -2) -> LazyArray:
 def cols(y: Array, axis: int = -2) -> LazyArray:
     """The points `y` along the column axis, as `y[..., None, :, :]` would be in dense code. See `rows`."""
     return LazyArray(terms.points_term(y, axis, COL))
+
+
+def asarray(array: Array, trailing: int = 0) -> LazyArray:
+    """A plain array as the lazy array of its shape. The pair axes are the two before the last `trailing`."""
+    if (trailing := whole_number(trailing, "trailing")) < 0:
+        raise ValueError(f"Cannot have {trailing} trailing axes. Pass 0 or more.")
+    return LazyArray(terms.plain_term(*terms.as_array(array), trailing))
 
 
 def _indices(count: int, pair_axis: int) -> LazyArray:
@@ -218,6 +228,20 @@ def grad(function: LazyArray, variable: Any) -> LazyArray:
 def jacobian(function: LazyArray, variable: Any) -> LazyArray:
     """As `grad`, for values of any shape. Their trailing axes come first, then those of `variable`."""
     return LazyArray(derivatives.jacobian(_unwrapped("jacobian", function)[0], unwrap(variable)))
+
+
+def jvp(function: LazyArray, variable: Any, vector: Any) -> LazyArray:
+    """The Jacobian times `vector`, which has the trailing axes of `variable`. The Jacobian is not formed."""
+    return LazyArray(
+        derivatives.jacobian_product("jvp", _unwrapped("jvp", function)[0], unwrap(variable), unwrap(vector))
+    )
+
+
+def vjp(function: LazyArray, variable: Any, vector: Any) -> LazyArray:
+    """`vector`, which has the trailing axes of `function`, times the Jacobian. The Jacobian is not formed."""
+    return LazyArray(
+        derivatives.jacobian_product("vjp", _unwrapped("vjp", function)[0], unwrap(variable), unwrap(vector))
+    )
 
 
 def divergence(field: LazyArray, variable: Any) -> LazyArray:

@@ -22,6 +22,7 @@ class Options(NamedTuple):
     acc_dtype: Any = None
     weights: Any = None
     k: Any = None
+    compensated: bool | None = None
 
 
 class Job(NamedTuple):

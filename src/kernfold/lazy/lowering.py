@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -110,9 +111,9 @@ def _product(value: Value, axes: Axes, dtype: str) -> Value:
     return value
 
 
-def _jacobian(value: Value, variables: Sequence[Node], shape: Shape) -> Value:
+def _derivative(rule: Callable[[Node, Node], Node | None], value: Value, variables: list[Node], shape: Shape) -> Value:
     def of_part(node: Node) -> Node:
-        found = [forward.jacobian(node, variable) for variable in dict.fromkeys(variables)]
+        found = [rule(node, variable) for variable in dict.fromkeys(variables)]
         shares = [graph.reshape(graph.cast(share, node.dtype), shape) for share in found if share is not None]
         # The variable is in the formula, so where no share is found the formula is piecewise constant in it.
         return sum(shares[1:], shares[0]) if shares else graph.broadcast(graph.const(0, node.dtype), shape)
@@ -174,7 +175,10 @@ def lower(step: Step, sources: Sequence[Lowered], slot: int) -> Lowered:
         return Lowered(_leaf(step, slot), dtype)
     raw: list[Any] = [source.value for source in sources]
     if name == "jacobian":
-        return Lowered(_jacobian(raw[0], raw[1:], attr), dtype)
+        return Lowered(_derivative(forward.jacobian, raw[0], raw[1:], attr), dtype)
+    if name in ("jvp", "vjp"):
+        rule = partial(forward.jvp if name == "jvp" else forward.vjp, vector=raw[1])
+        return Lowered(_derivative(rule, raw[0], raw[2:], attr), dtype)
     if name in ("complex", "imaginary"):
         return Lowered(Complex(raw[0] if name == "complex" else None, raw[-1]), dtype)
     args = [_converted(each, BOOL if name == "where" and not at else dtype) for at, each in enumerate(sources)]

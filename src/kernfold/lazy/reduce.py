@@ -60,7 +60,7 @@ def _in_total_dtype(term: Term, name: str, options: Options) -> Term:
     return terms.converted(term, (term.place or NUMPY).total_dtype(term.dtype))
 
 
-def _total_job(term: Term, span: Span, finish: Callable[[Any, Place], Any]) -> Job:
+def _total_job(term: Term, span: Span, finish: Callable[[Any, Place], Any], is_kahan: bool = False) -> Job:
     formula = terms.as_real(trailing.total(term, span.trailing))
 
     def summed(results: Sequence[Any], call: Call) -> Any:
@@ -71,11 +71,36 @@ def _total_job(term: Term, span: Span, finish: Callable[[Any, Place], Any]) -> J
             total = total_to_shape(call.place, total.reshape(whole), kept, WORKING[term.dtype], call.gpu).reshape(kept)
         return finish(call.place.as_complex(total) if term.dtype in COMPLEXES else total, call.place)
 
-    return Job([Part(kinds.Sum)], [formula], summed)
+    return Job([Part(kinds.KahanSum if is_kahan else kinds.Sum)], [formula], summed)
+
+
+def _softmax_factors(term: Term, pair_axis: int) -> tuple[Term, Term] | None:
+    """The score and the values, if `term` is the softmax of one number a pair, along `pair_axis`, times values."""
+    for weights, values in (term.args, term.args[::-1]) if term.step[0] == "mul" else ():
+        source = weights.args[0] if weights.step[0] == "reshape" else weights
+        if source.step[0] == "softmax" and source.step[2] == pair_axis and source.pairs == term.pairs:
+            layout = source.layout
+            if math.prod(layout.value) == 1 and layout.length(pair_axis) == term.layout.length(pair_axis):
+                return shapes.with_value(source.args[0], ()), values
+    return None
+
+
+def _average_job(score: Term, values: Term, dtype: str, span: Span, acc_dtype: Any) -> Job:
+    wide = accumulating_dtype(dtype, acc_dtype)
+
+    def finish(results: Sequence[Any], call: Call) -> Any:
+        average = call.place.as_complex(results[0]) if wide in COMPLEXES else results[0]
+        return delivered(average, call.place, dtype, span.shape)
+
+    formulas = [terms.converted(score, WORKING[wide]), terms.as_real(terms.converted(values, wide))]
+    return Job([Part(kinds.SoftmaxSum, formulas=2)], formulas, finish)
 
 
 def _sum(name: str, term: Term, span: Span, options: Options) -> Term | Job:
     term = _in_total_dtype(term, name, options)
+    is_plain = name == "sum" and len(span.axes) == 1 and not options.compensated
+    if is_plain and (factors := _softmax_factors(term, span.pair_axis)):
+        return _average_job(*factors, term.dtype, span, options.acc_dtype)
     dtype = term.dtype
     if name == "mean" and dtype not in INEXACT:
         raise TypeError(f"Cannot take a mean in {dtype} (shape {term.layout.shape}). Pass a float as dtype=.")
@@ -93,7 +118,7 @@ def _sum(name: str, term: Term, span: Span, options: Options) -> Term | Job:
             total = total / span.length if span.length else total * math.nan
         return delivered(total, place, dtype, span.shape)
 
-    return _total_job(term, span, finish)
+    return _total_job(term, span, finish, bool(options.compensated))
 
 
 def _any_or_all(name: str, term: Term, span: Span, options: Options) -> Term | Job:
@@ -216,8 +241,8 @@ def _selecting(job: Callable[..., Term | Job]) -> Callable[[str, Term, Span, Opt
 
 # Each reduction, and the options that it takes besides `device`.
 REDUCTIONS: Final[dict[str, tuple[Callable[[str, Term, Span, Options], Term | Job], tuple[str, ...]]]] = {
-    "sum": (_sum, ("dtype", "acc_dtype")),
-    "mean": (_sum, ("dtype", "acc_dtype")),
+    "sum": (_sum, ("dtype", "acc_dtype", "compensated")),
+    "mean": (_sum, ("dtype", "acc_dtype", "compensated")),
     "prod": (_prod, ("dtype",)),
     "any": (_any_or_all, ()),
     "all": (_any_or_all, ()),
@@ -257,13 +282,21 @@ def _as_wide_as(term: Term, weights: Any) -> Term:
     return terms.restricted(term, joint.pairs) if joint.pairs else term
 
 
-def first_pass(term: Term, names: Sequence[str], axis: Any, options: Options) -> Call:
+def first_pass(term: Term, names: Sequence[str], axis: Any, options: Options) -> tuple[list[Job], Call]:
     term = _as_wide_as(term, options.weights)
     span = span_of(term.layout, axis, False, "a reduction")
     if not span.pair_axis:
         at = term.layout.row_axis
         raise ValueError(f"Reducing axis {axis} of shape {term.layout.shape} runs nothing. Pass axis {at} or {at + 1}.")
-    return _call(_planned(term, names, span, options), span, options.device)
+    jobs = _planned(term, names, span, options)
+    return jobs, _call(jobs, span, options.device)
+
+
+def finished(jobs: Sequence[Job], results: Sequence[Any], call: Call) -> list[Any]:
+    if len(jobs) == 1:
+        return [jobs[0].finish(results, call)]
+    remaining = iter(results)
+    return [job.finish([next(remaining) for part in job.parts for _ in part.keep], call) for job in jobs]
 
 
 def reduce_each(term: Term, names: Sequence[str], axis: Any, keepdims: bool, options: Options) -> list[Any]:
@@ -274,8 +307,7 @@ def reduce_each(term: Term, names: Sequence[str], axis: Any, keepdims: bool, opt
     if not span.pair_axis:
         return jobs
     call = _call(jobs, span, options.device)
-    results = iter(call.run())
-    return [job.finish([next(results) for part in job.parts for _ in part.keep], call) for job in jobs]
+    return finished(jobs, call.run(), call)
 
 
 # The reductions of floats along one pair axis that are just what a kernel returns.
@@ -300,7 +332,7 @@ def reduce(term: Term, name: str, axis: Any, keepdims: bool, options: Options | 
         if name == "sum" and -len(layout.value) <= axis < 0:
             return trailing.total(term, (axis + len(layout.value),), keepdims)
         request = _DIRECT.get((name, span_of(layout, axis, False, name).pair_axis))
-        if request and layout.rows and layout.cols and not keepdims:
+        if request and layout.rows and layout.cols and not keepdims and not _softmax_factors(term, request.pair_axis):
             return prepare([term], layout, term.place, request, None).run()[0]
     return reduce_each(term, (name,), axis, keepdims, options or Options())[0]
 

@@ -150,6 +150,13 @@ def _number_term(value: Any, dtype: str) -> Term:
     return term
 
 
+def run_time_number(dtype: str, place: Place) -> Term:
+    """A real number that is given later."""
+    term = Term(("number", dtype, None), (), _ANY_LAYOUT, dtype, place)
+    term.held = 0.0
+    return term
+
+
 def _complex_number_term(value: complex, dtype: str) -> Term:
     """A part that is 0 is left out, and costs no arithmetic."""
     real, imag = (_number_term(part, WORKING[dtype]) for part in (value.real, value.imag))

@@ -4,7 +4,7 @@ from kernfold.lazy.linear import Operator
 from kernfold.linalg.determinant import LogdetInfo, logdet
 from kernfold.linalg.eigen import eigsh
 from kernfold.linalg.least_squares import lstsq
-from kernfold.linalg.matrices import block, diag, low_rank
+from kernfold.linalg.matrices import block, diag, from_function, low_rank
 from kernfold.linalg.outcome import ConvergenceError, Info, Progress
 from kernfold.linalg.preconditioners import Preconditioner
 from kernfold.linalg.solvers import preconditioner, solve
@@ -19,6 +19,7 @@ __all__ = [
     "block",
     "diag",
     "eigsh",
+    "from_function",
     "logdet",
     "low_rank",
     "lstsq",

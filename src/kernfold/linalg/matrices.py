@@ -6,8 +6,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernfold.lazy import terms
+from kernfold.formula.node import Shape
+from kernfold.lazy import shapes, terms
 from kernfold.lazy.linear import Array, Change, Diagonal, Operator, Product, Stored, as_operator, dtype_of, joint_dtype
+
+Apply = Callable[..., Array]
 
 
 def diag(entries: Array) -> Operator:
@@ -73,3 +76,52 @@ def block(grid: Sequence[Sequence[Any]]) -> Operator:
     if not isinstance(grid, list | tuple) or not all(isinstance(row, list | tuple) for row in grid):
         raise TypeError("Blocks come as a list of rows, as in [[K, P], [P.T, None]].")
     return _Blocks([[None if each is None else as_operator(each) for each in row] for row in grid])
+
+
+class _OfFunction(Operator):
+    def __init__(
+        self, products: tuple[Apply, Apply], shape: Shape, arrays: Sequence[Array], is_conj: bool = False
+    ) -> None:
+        self._products, self._arrays, self._is_conj, self.shape = products, list(arrays), is_conj, shape
+        found = [terms.as_array(array)[1] for array in arrays]
+        self.place = place = found[0][0]
+        for home, own, _ in found:
+            terms.shared_place(place, home, found[0][1], own)
+        self.dtype_name = joint_dtype(place, *(dtype for _, _, dtype in found))
+
+    def apply(self, vectors: Array, device: object = None) -> Array:
+        result = self._products[0](vectors.conj() if self._is_conj else vectors, *self._arrays)
+        if tuple(result.shape[-2:]) != (wanted := (self.shape[-2], vectors.shape[-1])):
+            raise ValueError(
+                f"The function of an operator of shape {self.shape} gave the shape {tuple(result.shape)} for vectors "
+                f"of shape {tuple(vectors.shape)}. Its last two axes must be {wanted}."
+            )
+        return result.conj() if self._is_conj else result
+
+    def transposed(self) -> Operator:
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return _OfFunction(self._products[::-1], shape, self._arrays, self._is_conj)
+
+    def conj(self) -> Operator:
+        return _OfFunction(self._products, self.shape, self._arrays, not self._is_conj)
+
+    def mapped(self, change: Change) -> Operator:
+        return _OfFunction(self._products, self.shape, [change(array) for array in self._arrays], self._is_conj)
+
+
+def from_function(
+    function: Apply, shape: Sequence[int], arrays: Sequence[Array], transposed: Apply | None = None
+) -> Operator:
+    """The matrix of shape (batch axes, M, N) whose product with vectors (..., N, E) is `function(vectors, *arrays)`.
+
+    `arrays` give it its device and dtype, and only they get gradients from a solve. `transposed` is the same for the
+    transpose; without it, the matrix is taken to be its own.
+    """
+    shape = shapes.whole_numbers([shape], "A length in `shape`")
+    if len(shape) < 2 or min(shape) < 0 or (transposed is None and shape[-2] != shape[-1]):
+        raise ValueError(
+            f"An operator needs a shape (..., M, N), and `transposed` unless M = N. Got the shape {shape}."
+        )
+    if not isinstance(arrays, list | tuple) or not arrays:
+        raise TypeError("`arrays` must be a list of those that the function reads, with at least one.")
+    return _OfFunction((function, transposed or function), shape, arrays)

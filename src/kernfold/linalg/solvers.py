@@ -87,7 +87,8 @@ class Solution:
         if not info.converged and not (settings.is_backward and not system.is_finite(b)):
             if settings.raises:
                 raise failure(name, self._as_given(x), info)
-            if settings.is_backward:
+            is_close = info.status == "stagnated" and float(info.residual.max()) <= system.eps**0.5
+            if settings.is_backward and not is_close:
                 warnings.warn(f"{name} failed ({info.status}), so the gradients are inexact.", stacklevel=2)
         return [x]
 

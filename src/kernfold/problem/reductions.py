@@ -83,6 +83,12 @@ class Sum(Reduction):
         return [Seed(term * factor[0] if factor else term, [cotangents["value"]])]
 
 
+class KahanSum(Sum):
+    """Compensated after each term, rather than after each block of them."""
+
+    name = "compensated sum"
+
+
 class Prod(Reduction):
     """The derivative divides the product by each term, so the caller keeps zeros out of the terms."""
 

@@ -57,12 +57,26 @@ def _module(cubin: bytes, names: tuple[str, ...], device: driver.Device) -> list
         return device.load(cubin, names)
 
 
-def _compiled(source: str, names: Sequence[str], device: driver.Device) -> list[Any]:
+def _check_releases() -> None:
     if nvrtc.release()[0] > driver.release()[0]:
         raise CudaUnavailableError(
             f"The NVIDIA driver serves CUDA {driver.release()[0]} and cannot run code from {nvrtc.version()}. "
             "Update it, or install kernfold with its cuda12 extra in place of cuda13."
         )
+
+
+def usable_gpus() -> int:
+    try:
+        if driver.is_inherited():
+            return 0
+        _check_releases()
+    except CudaUnavailableError:
+        return 0
+    return driver.device_count()
+
+
+def _compiled(source: str, names: Sequence[str], device: driver.Device) -> list[Any]:
+    _check_releases()
     return _module(_cubin(source, device), tuple(names), device)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable
@@ -15,11 +16,27 @@ import platformdirs
 logger = logging.getLogger("kernfold")
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kernel")
+_chosen_folder: Path | None = None
 
 
-def cache_folder() -> Path:
-    chosen = os.environ.get("KERNFOLD_CACHE_DIR")
+def get_cache_dir() -> Path:
+    """The folder in which compiled kernels are kept."""
+    chosen = _chosen_folder or os.environ.get("KERNFOLD_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("kernfold", appauthor=False)
+
+
+def set_cache_dir(path: str | os.PathLike[str] | None) -> None:
+    """Keep kernels in `path` from now on. None restores the default."""
+    global _chosen_folder  # noqa: PLW0603
+    _chosen_folder = None if path is None else Path(path).expanduser().absolute()
+
+
+def clear_cache() -> None:
+    """Delete the kernels in the cache folder, and nothing else there. Those that are loaded stay in use."""
+    for path in get_cache_dir().glob("*.kernel"):
+        if _ENTRY.fullmatch(path.name):
+            path.unlink(missing_ok=True)
 
 
 @cache
@@ -57,7 +74,7 @@ def _write(path: Path, code: bytes) -> None:
 
 def compiled(source: str, toolchain: str, compile_source: Callable[[], bytes]) -> bytes:
     """The machine code of `source`. `toolchain` names all else that it depends on: compiler, options and target."""
-    folder = cache_folder()
+    folder = get_cache_dir()
     if fault := folder_fault(folder):
         _warn_once(folder, fault)
         return compile_source()

@@ -17,5 +17,12 @@ def new_launch(problem: Problem, extent: Extent, gpu: int | None, route: Route |
     return CudaLaunch(problem, extent, gpu, route)
 
 
+def gpu_count() -> int:
+    """How many GPUs this process can run kernels on. If it should be more than 0, `kernfold doctor` says why not."""
+    from kernfold.runtime.cuda_launch import usable_gpus
+
+    return usable_gpus()
+
+
 # For all pairs. A pair set keeps its own launches, whose tables go when it does.
 launch_for = lru_cache(maxsize=2048)(new_launch)

@@ -1,6 +1,7 @@
 """The CUDA driver: devices, modules, launches and memory, in each device's primary context, which torch shares."""
 
 import ctypes
+import os
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -27,7 +28,19 @@ def _driver() -> Any:
         ) from error
     if status:
         raise CudaUnavailableError(f"The NVIDIA driver found no GPU that it can use: {status.name}.")
+    _starting_process()
     return driver
+
+
+@cache
+def _starting_process() -> int:
+    return os.getpid()
+
+
+def is_inherited() -> bool:
+    """Whether the driver was started before a fork, after which it cannot be used."""
+    _driver()
+    return _starting_process() != os.getpid()
 
 
 def release() -> tuple[int, int]:

@@ -8,10 +8,11 @@ from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator, So
 from kernfold.schedule.accumulators.extremum import ExtremumAccumulator
 from kernfold.schedule.accumulators.kmin import KMinAccumulator
 from kernfold.schedule.accumulators.products import ProductAccumulator
-from kernfold.schedule.accumulators.sums import SumAccumulator
+from kernfold.schedule.accumulators.sums import KahanSumAccumulator, SumAccumulator
 
 ACCUMULATORS: Final[dict[type[reductions.Reduction], type[Accumulator]]] = {
     reductions.Sum: SumAccumulator,
+    reductions.KahanSum: KahanSumAccumulator,
     reductions.Dense: DenseStore,
     reductions.PairGradient: DenseStore,
     reductions.Values: DenseStore,

@@ -48,3 +48,12 @@ class SumAccumulator(Accumulator):
         write = self.writer()
         for component, total in self._sums:
             write(component, {"value": total.value() if factor is None else total.value() * factor})
+
+
+class KahanSumAccumulator(SumAccumulator):
+    def absorb(self, chunk: Chunk) -> None:
+        for component, (terms, factors) in chunk.components(0, 1):
+            total = self._sums[component]
+            for at, pair in enumerate(zip(terms, factors, strict=True)):
+                total.add_products([pair], chunk.masks[at : at + 1])
+                total.settle()

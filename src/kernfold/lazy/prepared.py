@@ -1,0 +1,99 @@
+"""Reductions whose formula is built once, for calls so small that building it would be much of their time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+from kernfold import frameworks
+from kernfold.formula.dtypes import COMPLEXES, INEXACT, real_of
+from kernfold.frameworks.place import ArrayInfo
+from kernfold.lazy import reduce, terms
+from kernfold.lazy.array import LazyArray, checked_options
+from kernfold.lazy.jobs import Options
+from kernfold.lazy.operators import unwrap
+from kernfold.lazy.terms import Term
+
+_MOST_PLANS: Final = 64
+
+
+def _stand_ins(inputs: Sequence[Any], infos: Sequence[ArrayInfo | None]) -> list[Any]:
+    """A view of each array, since one may be given twice, and a term for each number."""
+    arrays = [info for info in infos if info]
+    if not arrays:
+        raise TypeError("A prepared reduction needs an array among its inputs, to set its dtype and device.")
+    place = arrays[0][0]
+    dtype = next((real_of(dtype) for _, _, dtype in arrays if dtype in INEXACT), place.default_float())
+    return [
+        each[...] if info else terms.run_time_number(dtype, place) for each, info in zip(inputs, infos, strict=True)
+    ]
+
+
+class _Plan:
+    """For inputs of certain shapes, dtypes and devices. It holds none of them."""
+
+    def __init__(
+        self, formula: Any, stand_ins: Sequence[Any], names: Sequence[str], axis: int, options: Options
+    ) -> None:
+        term, weights = map(unwrap, formula if isinstance(formula, tuple) and len(formula) == 2 else (formula, None))
+        if not isinstance(term, Term):
+            raise TypeError(f"A prepared function must return a lazy array, not a {type(term).__name__}.")
+        self._jobs, call = reduce.first_pass(term, names, axis, options._replace(weights=weights))
+        places = {id(each): at for at, each in enumerate(stand_ins)}
+        sources = [places.get(id(leaf), places.get(id(leaf.held))) for leaf in call.leaves]
+        for slot in call.problem.array_slots:
+            if sources[slot] is None or len(call.leaves[slot].step[2][0]) == 2:
+                raise ValueError(
+                    f"A prepared formula reads an array of shape {call.leaves[slot].info[1]} that is not an input "
+                    "as it was given, or has a value for each pair. Compute, reshape or slice it first, and pass it in."
+                )
+        self._arrays = [(slot, sources[slot]) for slot in call.problem.array_slots]
+        self._numbers = [pair for pair in enumerate(sources) if pair[1] is not None and pair not in self._arrays]
+        self._complex = [slot for slot, _ in self._arrays if call.leaves[slot].dtype in COMPLEXES]
+        fixed = [operand if source is None else None for operand, source in zip(call.operands, sources, strict=True)]
+        self._call = call._replace(operands=fixed, leaves=[])
+        # The jobs refer to the terms.
+        for root in (term, weights):
+            for each in terms.walk(root) if isinstance(root, Term) else ():
+                if each.step[0] == "array" and id(each.held) in places:
+                    each.held = None
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        call = self._call
+        place, operands = call.place, call.operands.copy()
+        for slot, source in self._arrays:
+            operands[slot] = inputs[source]  # type: ignore[index]
+        for slot, source in self._numbers:
+            operands[slot] = float(inputs[source])  # type: ignore[index]
+        for slot in self._complex:
+            operands[slot] = place.as_real(operands[slot])
+        for slot in call.detached:
+            operands[slot] = place.detached(operands[slot])
+        return reduce.finished(self._jobs, call.run(operands), call)
+
+
+def prepare(
+    function: Callable[..., Any], reduction: str | Sequence[str], axis: int, **options: Any
+) -> Callable[..., Any]:
+    """A function of arrays and real numbers that gives `function(*inputs).reduce(reduction, axis, **options)`.
+
+    `function` runs once for each set of shapes, dtypes and devices. It gets the numbers as lazy arrays of shape (1, 1),
+    and returns a lazy array that reads no arrays but its inputs. For "logsumexp" it may return that and weights.
+    """
+    is_one = isinstance(reduction, str)
+    names = (reduction,) if isinstance(reduction, str) else tuple(reduction)
+    if "prod" in names or "weights" in options or type(axis) is not int:
+        raise ValueError("prepare takes one pair axis, and any reduction but prod. Return weights from the function.")
+    chosen = checked_options("prepare", options)
+    plans: dict[tuple[ArrayInfo | None, ...], _Plan] = {}
+
+    def prepared(*inputs: Any) -> Any:
+        infos = tuple([None if type(each) is float else frameworks.inspect(each) for each in inputs])
+        if (plan := plans.get(infos)) is None:
+            stand_ins = _stand_ins(inputs, infos)
+            formula = function(*[LazyArray(each) if isinstance(each, Term) else each for each in stand_ins])
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plans[infos] = plan = _Plan(formula, stand_ins, names, axis, chosen)
+        results = plan.run(inputs)
+        return results[0] if is_one else tuple(results)
+
+    return prepared
