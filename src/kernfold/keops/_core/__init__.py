@@ -1,0 +1,1 @@
+"""What the NumPy and the torch side of the pykeops interface share. It uses kernfold's public interface alone."""

@@ -1,0 +1,69 @@
+"""What differs between NumPy arrays and torch tensors."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+
+Array = Any
+# The place of an array that is on no GPU.
+HOST: Final = -1
+
+
+class Arrays:
+    """`dtypes` maps the framework's floats to the name of their real dtype, and to whether they are complex."""
+
+    kind: type
+    xp: Any
+    dtypes: dict[Any, tuple[str, bool]]
+    # Whether a lazy tensor may hold integers, which then take the formula's dtype.
+    takes_integers: bool
+
+    def holds(self, value: object) -> bool:
+        return isinstance(value, self.kind)
+
+    def default_dtype(self) -> str:
+        raise NotImplementedError
+
+    def gpu(self, array: Array) -> int:
+        raise NotImplementedError
+
+    def constant(self, values: Sequence[complex], dtype: str, gpu: int) -> Array:
+        """Of shape (1, len(values))."""
+        raise NotImplementedError
+
+    def converted(self, array: Array, dtype: str) -> Array:
+        raise NotImplementedError
+
+    def as_pairs(self, array: Array) -> Array:
+        """Complex numbers as their two parts in turn, along the last axis."""
+        raise NotImplementedError
+
+    def moved(self, array: Array, gpu: int) -> Array:
+        """A NumPy array may be given too."""
+        return array
+
+    def read(self, array: Any) -> np.ndarray:
+        """The values of an array or a list, on the host."""
+        return np.asarray(array)
+
+    def linked(self, result: Array, arrays: Sequence[Array]) -> Array:
+        """The same result, with a gradient of 0 in any of `arrays` that it does not depend on."""
+        return result
+
+    def fill(self, out: Array, values: Array) -> None:
+        raise NotImplementedError
+
+    def segment_sums(self, values: Array, labels: Array, counts: Array) -> Array:
+        """The float64 sum of the rows of `values` that have each label."""
+        raise NotImplementedError
+
+    def refusal(self, value: object, what: str) -> ValueError:
+        return ValueError(
+            f"{what} cannot be a {type(value).__name__} here, where arrays are of type {self.kind.__name__}. "
+            "Convert it, or check whether the class comes from the numpy or from the torch module."
+        )
+
+
+def complex_dtype(dtype: str) -> str:
+    return "complex128" if dtype == "float64" else "complex64"

@@ -1,0 +1,1 @@
+"""LazyTensor, in three layers: what it holds, its algebra, and its reductions."""

@@ -1,0 +1,70 @@
+"""torch's side of `Arrays`."""
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+import torch
+
+from kernfold.keops._core.arrays import HOST, Array, Arrays
+
+
+def _device(gpu: int) -> torch.device:
+    return torch.device("cpu") if gpu == HOST else torch.device("cuda", gpu)
+
+
+class _TorchArrays(Arrays):
+    kind, xp, takes_integers = torch.Tensor, torch, False
+
+    def __init__(self) -> None:
+        self.dtypes = {getattr(torch, name): (name, False) for name in ("float16", "bfloat16", "float32", "float64")}
+        self.dtypes |= {torch.complex64: ("float32", True), torch.complex128: ("float64", True)}
+
+    def default_dtype(self) -> str:
+        return self.dtypes[torch.get_default_dtype()][0]
+
+    def gpu(self, array: Array) -> int:
+        gpu: int = array.get_device()
+        return gpu
+
+    def constant(self, values: Sequence[complex], dtype: str, gpu: int) -> Array:
+        # Neither way waits for the device.
+        if len(values) == 1:
+            return torch.full((1, 1), values[0], dtype=getattr(torch, dtype), device=_device(gpu))
+        return self.moved(torch.tensor([values], dtype=getattr(torch, dtype), device="cpu"), gpu)
+
+    def converted(self, array: Array, dtype: str) -> Array:
+        return array.to(getattr(torch, dtype))
+
+    def as_pairs(self, array: Array) -> Array:
+        return torch.view_as_real(array.reshape(array.shape or 1).resolve_conj()).flatten(-2)
+
+    def moved(self, array: Array, gpu: int) -> Array:
+        tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+        return tensor.to(_device(gpu), non_blocking=gpu != HOST)
+
+    def read(self, array: Any) -> np.ndarray:
+        if not isinstance(array, torch.Tensor):
+            return np.asarray(array)
+        try:
+            return array.numpy(force=True)
+        except (RuntimeError, TypeError):
+            # Within torch.func, `.numpy()` refuses even a tensor that is not being transformed.
+            return np.array(array.tolist()).reshape(array.shape)
+
+    def linked(self, result: Array, arrays: Sequence[Array]) -> Array:
+        if torch.is_grad_enabled() and result.is_floating_point():
+            for array in arrays:
+                if getattr(array, "requires_grad", False):
+                    result = result + array[..., :0].sum().real
+        return result
+
+    def fill(self, out: Array, values: Array) -> None:
+        out.copy_(values)
+
+    def segment_sums(self, values: Array, labels: Array, counts: Array) -> Array:
+        # Sorted, because a GPU's scattered additions come in any order.
+        return torch.segment_reduce(values[labels.argsort(stable=True)].double(), "sum", lengths=counts, unsafe=True)
+
+
+ARRAYS: Final = _TorchArrays()
