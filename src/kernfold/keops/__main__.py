@@ -18,7 +18,7 @@ Runs the program as Python would, with kernfold in the place of pykeops, also in
 def _run_script(path: str, main: ModuleType) -> None:
     if pkgutil.get_importer(path) is not None:
         # A folder or an archive.
-        sys.path.insert(0, path)
+        sys.path.insert(0, os.path.abspath(path))
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         return
     if not sys.flags.safe_path:
@@ -39,13 +39,13 @@ def run(args: list[str]) -> None:
     if not is_module and not os.path.exists(args[0]):
         print(f"Cannot run {args[0]!r}: there is no such file.", file=sys.stderr)
         sys.exit(2)
+    install(children=True)
     if not is_module and not sys.flags.safe_path:
         del sys.path[0]
     # The program's module stays `__main__` to the end, for its threads, its exit handlers and its pickles.
     sys.modules["kernfold.keops.__main__"], main = sys.modules["__main__"], ModuleType("__main__")
     sys.modules["__main__"] = main
     sys.argv[:] = args[is_module:]
-    install(children=True)
     if is_module:
         runpy._run_module_as_main(args[1])  # type: ignore[attr-defined]
     else:

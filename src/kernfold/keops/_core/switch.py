@@ -73,7 +73,7 @@ def install(*, children: bool = False) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join([_SHIMS, *others])
         # multiprocessing gives its children this path instead.
         if _SHIMS not in sys.path:
-            sys.path.insert(1, _SHIMS)
+            sys.path.insert(0 if sys.flags.safe_path else 1, _SHIMS)
 
 
 def replace_shim(name: str) -> None:
