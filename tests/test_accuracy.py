@@ -95,3 +95,15 @@ def test_indices_and_offsets_beyond_32_bits(device):
     assert scores.argmax(1).tolist() == [n - 7] * 2
     assert (-scores).kmin(2, 1)[1].tolist() == [[n - 7, 0]] * 2
     assert scores.sum(1).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_compensated_sum_keeps_what_a_block_rounds_away(rows, device, dtype):
+    large = 2 / torch.finfo(dtype).eps
+    terms = torch.tensor([large] + [1] * 127, dtype=dtype, device=device, requires_grad=True)
+    lazy = kf.rows(terms.new_ones(rows)) * kf.cols(terms)
+    assert lazy.sum(1).max() < large + 126
+    total = lazy.sum(1, compensated=True)
+    assert (total - large - 127).abs().max() == 1
+    assert lazy.mean(1, compensated=True).equal(total / 128)
+    assert torch.autograd.grad(total.sum(), terms)[0].tolist() == [rows] * len(terms)

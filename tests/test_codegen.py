@@ -34,8 +34,10 @@ TARGETS = {
 }
 REDUCTIONS = {
     "sum": lambda s, v: s.exp() @ v,
+    "compensated sum": lambda s, v: s.exp().sum(1, compensated=True),
     "logsumexp": lambda s, v: s.logsumexp(1),
     "softmax": lambda s, v: s.softmax(1) @ v,
+    "softmax of values for each pair": lambda s, v: (s.softmax(1) * s.sin()).sum(1),
     "min": lambda s, v: s.min(1),
     "max": lambda s, v: s.max(1),
     "argmin": lambda s, v: s.argmin(1),

@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import assert_close, clouds, dense_sqdist, lazy_sqdist
+from support import assert_close, assert_same_derivatives, clouds, dense_sqdist, exact, lazy_sqdist, random
 
 import kernfold as kf
 from kernfold.formula.node import COL, ROW
@@ -178,3 +178,13 @@ def test_torch_func_goes_through_the_steps_around_a_kernel(name, device):
             for sqdist in (lazy_sqdist, dense_sqdist)
         )
         assert_close(got, want)
+
+
+def test_a_plain_array_becomes_lazy_in_its_own_shape(device):
+    x, y = (random(*shape, device=device, grad=True) for shape in ((2, 4, 1, 3), (5, 3)))
+    lazy = kf.asarray(x, trailing=1) * kf.asarray(y, trailing=1)
+    assert lazy.shape == (2, 4, 5, 3)
+    assert_same_derivatives(lazy.sum(2), exact(x * y).sum(2), [x, y])
+    assert_same_derivatives(kf.asarray(y).logsumexp(0), exact(y).logsumexp(0), [y])
+    with pytest.raises(ValueError, match="Cannot have -1 trailing axes"):
+        kf.asarray(y, -1)

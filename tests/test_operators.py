@@ -98,3 +98,26 @@ K = lazy_gauss(np.ones((4, 2)), np.ones((5, 2)))
 def test_bad_input(action, error, message):
     with pytest.raises(error, match=message):
         action()
+
+
+def _from_function(matrix):
+    return kf.linalg.from_function(lambda v, a: a @ v, matrix.shape, [matrix], lambda v, a: a.mT @ v)
+
+
+def test_an_operator_from_a_function(device):
+    matrix, v = (random(*shape, dtype=torch.complex128, device=device, grad=True) for shape in ((2, 4, 5), (4, 3)))
+    operator, want = _from_function(matrix), exact(matrix)
+    assert_close(operator.dense(), want)
+    assert_close(operator.T @ v, want.mT @ exact(v))
+    solution = kf.linalg.solve(operator @ operator.mH, v, shift=0.5, rtol=1e-13)
+    system = want @ want.mH + torch.eye(4) / 2
+    assert_same_derivatives(solution, torch.linalg.solve(system, exact(v)[None]), [matrix, v])
+
+
+def test_a_function_that_does_not_fit_is_refused():
+    with pytest.raises(ValueError, match="`transposed` unless M = N"):
+        kf.linalg.from_function(np.multiply, (3, 4), [np.ones(1)])
+    with pytest.raises(TypeError, match="at least one"):
+        kf.linalg.from_function(np.negative, (3, 3), [])
+    with pytest.raises(ValueError, match=r"gave the shape \(2, 1\)"):
+        kf.linalg.from_function(lambda v, a: v[:2], (3, 3), [np.ones(1)]) @ np.ones(3)

@@ -5,6 +5,7 @@ from support import (
     INF,
     NAN,
     as_numpy,
+    assert_acts_as_dense,
     assert_close,
     clouds,
     dense_gauss,
@@ -254,3 +255,27 @@ def test_a_product_overflows_only_if_its_result_does(n, device, dtype):
     halves = torch.full((n,), 0.5, dtype=dtype, device=device)
     y, x = torch.cat([halves, 4 * halves]), torch.tensor([1, 2, 0.5, 0, -1, INF, NAN], dtype=dtype, device=device)
     assert_close((kf.rows(x) * kf.cols(y)).prod(1), torch.tensor([1, INF, 0, 0, 1, INF, NAN]))
+
+
+AVERAGES = {
+    "of scalars": lambda s, d, axis: (s.softmax(axis) * d[..., 0].sin()).sum(axis),
+    "of vectors": lambda s, d, axis: (d.cos() * s.softmax(axis)[..., None]).sum(axis),
+    "of complex numbers": lambda s, d, axis: (s[..., None].softmax(axis) * (1j * d).exp()).sum(axis, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", AVERAGES)
+def test_a_softmax_times_values_of_each_pair_takes_one_pass(name, axis, device, dtype, launches):
+    def program(x_i, y_j):
+        return AVERAGES[name](-((x_i - y_j) ** 2).sum(-1) * 3, x_i - y_j, axis)
+
+    x, y = clouds(7, 40, dtype=dtype, device=device, grad=True)
+    program(kf.rows(x), kf.cols(y))
+    assert len(launches) == 1
+    assert_acts_as_dense(program, x, y, order=2)
+
+
+def test_a_softmax_along_another_axis_is_no_average(device):
+    x, y = clouds(7, 7, device=device, grad=True)
+    assert_acts_as_dense(lambda x_i, y_j: ((x_i * y_j).sum(-1).softmax(0) * (x_i - y_j)[..., 0]).sum(1), x, y)

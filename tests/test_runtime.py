@@ -255,3 +255,27 @@ def test_doctor_names_the_pip_command_for_what_is_missing():
         sys.exit(main(["doctor"]))
     """)
     assert "pip install torch" in done.stdout and "pip install 'cuda-bindings" in done.stdout
+
+
+def test_the_cache_can_be_moved_and_cleared(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_chosen_folder", None)
+    default = kf.get_cache_dir()
+    kf.set_cache_dir(tmp_path)
+    disk_cache.compiled("source", "toolchain", lambda: b"code")
+    (tmp_path / "mine.kernel").touch()
+    assert kf.get_cache_dir() == tmp_path and len([*tmp_path.iterdir()]) == 2
+    kf.clear_cache()
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.kernel"]
+    kf.set_cache_dir(None)
+    assert kf.get_cache_dir() == default != tmp_path
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_gpus_are_counted_and_a_forked_child_has_none():
+    code = """
+        import os
+        import kernfold as kf
+        print(kf.gpu_count())
+        print(os.wait()[1] if os.fork() else os._exit(kf.gpu_count()))
+    """
+    assert run_python(code).stdout.split() == [str(torch.cuda.device_count()), "0"]

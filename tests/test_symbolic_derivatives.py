@@ -27,6 +27,15 @@ CASES = {
     "divergence": (lambda x, y: kf.divergence(field(x, y), x), lambda x, y: jacrev(field)(x, y).trace()),
     "laplacian": (lambda x, y: kf.laplacian(kernel(x, y), x), lambda x, y: jacrev(jacrev(kernel))(x, y).trace()),
     "GP block": (lambda x, y: kf.jacobian(kf.grad(kernel(x, y), x), y), jacrev(jacrev(kernel), 1)),
+    "jvp": (lambda x, y: kf.jvp(field(x, y)[..., :2], x, x * y), lambda x, y: jacrev(field)(x, y)[:2] @ (x * y)),
+    "vjp": (
+        lambda x, y: kf.vjp(field(x, y)[..., :2], y, (x * y)[..., 1:]),
+        lambda x, y: (x * y)[1:] @ jacrev(field, 1)(x, y)[:2],
+    ),
+    "vjp of a jvp": (
+        lambda x, y: kf.vjp(kf.jvp(field(x, y), x, y), x, x),
+        lambda x, y: x @ (jacrev(jacrev(field))(x, y).mT @ y),
+    ),
 }
 
 
@@ -96,3 +105,14 @@ def test_a_softmax_of_other_variables_is_a_constant():
     x, y = (torch.arange(3.0) * scale for scale in (1, 2))
     x_i = kf.rows(x)
     assert_close(kf.grad(kf.cols(y).softmax(1) * x_i**2, x_i).dense(), y.softmax(0) * 2 * x[:, None])
+
+
+def test_the_vector_of_a_product_may_be_plain_and_must_fit():
+    (x, y), direction = clouds(4, 5), torch.tensor([1.0, 2, 3], dtype=torch.float64)
+    x_i, y_j = kf.rows(x), kf.cols(y)
+    assert_close(kf.jvp(kernel(x_i, y_j), x_i, direction).dense(), _all_pairs(jacrev(kernel), x, y) @ direction)
+    assert_close(kf.vjp(field(x_i, y_j), x_i, direction).dense(), direction @ _all_pairs(jacrev(field), x, y))
+    with pytest.raises(ValueError, match=r"trailing axes of the variable, \(3,\)"):
+        kf.jvp(field(x_i, y_j), x_i, y_j[..., :2])
+    with pytest.raises(TypeError, match="real floats"):
+        kf.vjp(1j * field(x_i, y_j), x_i, y_j)

@@ -1,6 +1,7 @@
 """Reductions whose formula is built once, for calls so small that building it would be much of their time."""
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, Final
 
 from kernfold import frameworks
@@ -17,6 +18,9 @@ _MOST_PLANS: Final = 64
 
 def _stand_ins(inputs: Sequence[Any], infos: Sequence[ArrayInfo | None]) -> list[Any]:
     """A view of each array, since one may be given twice, and a term for each number."""
+    for at, (each, info) in enumerate(zip(inputs, infos, strict=True)):
+        if not (info or isinstance(each, Real)):
+            raise TypeError(f"Input {at} must be an array or a real number, not a {type(each).__name__}.")
     arrays = [info for info in infos if info]
     if not arrays:
         raise TypeError("A prepared reduction needs an array among its inputs, to set its dtype and device.")
