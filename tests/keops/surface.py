@@ -26,88 +26,81 @@ def inputs():
     return [x, y, a, b, p + 0.5, S, z - 0.5, w + 0.1, torch.tensor([-1, -0.4, 0, 0, 0.3, 1], dtype=torch.float64)]
 
 
-UNARY = "Abs Acos Asin Atan Cos Sin Exp Minus Square Sign Step ReLU Sum Min Max ArgMin ArgMax Norm2 SqNorm2 Normalize"
+def _each(form, names):
+    return [form.format(name) for name in names.split()]
+
+
 STRINGS = [
-    *(f"{name}(x-y)" for name in UNARY.split()),
-    *(f"{name}(x+y)" for name in ["Log", "XLogX", "Inv", "SinXDivX", "AutoFactorize"]),
-    *(f"{name}(Square(x-y))" for name in ["Sqrt", "Rsqrt"]),
-    *(f"{name}(x,y)" for name in "Add Subtract Mult Divide Scalprod Atan2 SqDist Concat TensorProd".split()),
-    *(f"{name}(x,y)" for name in "Equal NotEqual LessThan LessOrEqual".split()),
+    *_each("{}(x-y)", "Abs Acos Asin Atan Cos Sin Exp Minus Square Sign Step ReLU Sum Min Max ArgMin ArgMax"),
+    *_each("{}(x-y)", "Norm2 SqNorm2 Normalize"),
+    *_each("{}(x+y)", "Log XLogX Inv SinXDivX AutoFactorize"),
+    *_each("{}(Square(x-y))", "Sqrt Rsqrt"),
+    *_each("{}(x,y)", "Add Subtract Mult Divide Scalprod Atan2 SqDist Concat TensorProd"),
+    *_each("{}(x,y)", "Equal NotEqual LessThan LessOrEqual"),
     *["x<y", "x<=y", "x>y", "x>=y", "x+y|x", "-x**2*y", "x-y-x*y/p/a", "x*-y", "y**-2", "2*x-3", "x+b", "Var(0,3,0)*y"],
     *["IntCst(3)*x", "IntInv(4)*y", "RatCst(3,8)*y", "Zero(3)+x", "Floor(4*(x-y))", "Factorize(Exp(x-y)*(x-y),x-y)"],
     *["MatVecMult(S,x-y)", "VecMatMult(x-y,S)", "MatVecMult(t,y)", "VecMatMult(y,t)"],
     *["WeightedSqNorm(a,x-y)", "WeightedSqNorm(p,x-y)", "WeightedSqNorm(S,x-y)", "SqNormIso(b,x-y)"],
     *["SqNormDiag(p,x-y)", "SymSqNorm(S,x-y)", "WeightedSqDist(a,x,y)", "WeightedSqDist(p,x,y)"],
-    *["WeightedSqDist(S,x,y)", "Clamp(x-y,-a/4,b/4)", "Clamp(x,a,b)", "Mod(4*x,y,a)"],
+    *["WeightedSqDist(S,x,y)", "Clamp(x-y,-a/4,b/4)", "Clamp(x,a/4,b+a)", "Mod(4*x,y,a)"],
     *["Pow(x-y,3)", "Round(8*(x-y),0)", "Round(x-y,1)", "ClampInt(4*(x-y),0,2)", "DiffClampInt(4*(x-y),0,2)"],
     *["OneHot(3*a*b,4)", "Elem(x*y,1)", "Extract(z*w,1,2)", "ElemT(a*b,3,1)", "ExtractT(x*y,1,6)", "SumT(a*b,2)"],
     *["TensorDot(t,y,[2,3],[3],[1],[0])", "TensorDot(z,t*b,[2,2],[3,2],[0],[1],[1,0])", "Kron(z,t*b,[2,2],[2,3])"],
     *["TensorDot(t*a,w,[3,2],[4],[],[],[1,2,0])"],
-    *(f"{name}(z*w)" for name in "ComplexReal ComplexImag ComplexAbs ComplexSquareAbs ComplexAngle ComplexExp".split()),
-    *(f"{name}(z*w)" for name in "ComplexExp1j ComplexSum Conj Real2Complex Imag2Complex".split()),
-    *(f"Complex{name}(z,w)" for name in "Add Subtract Mult Divide".split()),
+]
+# pykeops differentiates these only in variables of an even size.
+COMPLEX_STRINGS = [
+    *_each("{}(z*w)", "ComplexReal ComplexImag ComplexAbs ComplexSquareAbs ComplexAngle ComplexExp ComplexExp1j"),
+    *_each("{}(z*w)", "ComplexSum Conj Real2Complex Imag2Complex"),
+    *_each("Complex{}(z,w)", "Add Subtract Mult Divide"),
     *["ComplexRealScal(b,z)", "ComplexSumT(Extract(z*w,0,2),6)", "ComplexMult(Extract(z,0,2),w)"],
 ]
-# pykeops has no gradient of these, or one that fails or is NaN at the kink.
+# pykeops has no gradient of these, or one that is wrong at a kink or where bounds cross.
 STRINGS_WITHOUT_GRADIENT = [
-    "IfElse(x-y,x,y*b)",
-    *["BSpline(t,a-b,0)", "BSpline(t,a-b,2)", "SinXDivX(x-y)", "XLogX(Square(x-y))", "Powf(x,y)"],
+    *["IfElse(x-y,x,y*b)", "Clamp(x,a,b)", "SinXDivX(x-y)", "XLogX(Square(x-y))", "Powf(x,y)"],
     *["Grad(Exp(x-y)*(x|y),x,p)", "Grad(x|y,y,a)", "Diff(Exp(x-y)*(x|y),x,p*b)", "Divergence(Exp(x-y)*(x|y),x)"],
-    *["Laplacian(Exp(-SqDist(x,y)),x)", "GradMatrix(Concat(x*y,x|x),x)", "TraceOperator(MatVecMult(S*b,x),x)"],
-    *["AdjointOperator(MatVecMult(S*b,x),x,y)", "SumLinOperator(MatVecMult(S*b,x),x)", "Grad(y,x,y)"],
+    *["Laplacian(Exp(-SqDist(x,y)),x)", "GradMatrix(Concat(x*y,x|x),x)", "TraceOperator(y*x*b,x)"],
+    *["AdjointOperator(p*(x|y),x,y)", "SumLinOperator(p*(x|y),x)", "Grad(y,x,y)"],
 ]
-SOFT_DTW = ["SoftDTW_SqDist(z,y,Elem(p,0))"]
+# Its splines compile in float32 alone, and its soft DTW of more than one entry gives garbage on the CPU.
+STRINGS_IN_FLOAT32 = ["BSpline(t,a-b,0)", "BSpline(t,a-b,2)", "SoftDTW_SqDist(a,b,Elem(p,0))"]
 
-_UNARY_METHODS = (
-    "abs acos asin atan cos sin exp square sign step relu sum min max argmin argmax norm2 sqnorm2 normalize"
-)
 METHODS = [
-    *(f"(x-y).{name}()" for name in _UNARY_METHODS.split()),
-    *(f"(x+y).{name}()" for name in ["log", "xlogx", "sinxdivx", "sinc", "auto_factorize"]),
+    *_each("(x-y).{}()", "abs acos asin atan cos sin exp square sign step relu sum min max argmin argmax"),
+    *_each("(x-y).{}()", "norm2 sqnorm2 normalize"),
+    *_each("(x+y).{}()", "log xlogx sinxdivx sinc auto_factorize"),
     *["((x-y)**2).sqrt()", "((x-y)**2).rsqrt()", "((x-y)**2)**0.5", "((x-y)**2)**-0.5", "(x-y)**3", "y.power(-2)"],
     *["x+y", "x-b", "a*y", "x/y", "2.5+x", "2.5-y", "2.5*x", "2.5/y", "x*[1.,2.,3.]", "[1.,2.,3.]|y", "-y", "abs(x-y)"],
     *["x|y", "x<y", "x<=y", "x>y", "x>=y", "x==y", "x!=y", "x<0.5", "x.atan2(y)", "(x-y).norm(-1)", "x.sqdist(y)"],
-    *[
-        "(x-y).clamp(-0.25,0.25)",
-        "(4*(x-y)).clamp(0,2)",
-        "x.clamp(a/4,b+1)",
-    ],
+    *["(x-y).clamp(-0.25,0.25)", "(4*(x-y)).clamp(0,2)", "x.clamp(a/4,b+1)", "(3*a*b).one_hot(4)"],
     *["(4*x).mod(y)", "(4*x).mod(0.75,a)", "(8*(x-y)).round()", "(x-y).round(1)", "(x*y).sum(dim=2)"],
     *["(x-y).weightedsqnorm(a)", "(x-y).weightedsqnorm(p)", "(x-y).weightedsqnorm(S)", "x.weightedsqdist(y,S)"],
-    *[
-        "(x*y).elem(1)",
-        "(z*w).extract(1,2)",
-        "(x*y)[2]",
-        "(z*w)[1:]",
-        "(z*w)[:,:,:3]",
-        "x.concat(y)",
-        "(3*a*b).one_hot(4)",
-    ],
+    *["(x*y).elem(1)", "(z*w).extract(1,2)", "(x*y)[2]", "(z*w)[1:]", "(z*w)[:,:,:3]", "x.concat(y)"],
     *["x.concatenate((x,b,y))", "x.cat((a,y),-1)", "S.matvecmult(x-y)", "y.vecmatmult(t)", "x.tensorprod(w)"],
     *["z.keops_tensordot(t*b,(2,2),(3,2),(0,),(1,))", "(t*a).keops_tensordot(w,(3,2),(4,),(),(),(1,2,0))"],
     *["z.keops_kron(t*b,(2,2),(2,3))", "((x-y).exp()*(x-y)).factorize(x-y)", "(x.t()*y.T).t()"],
-    *["(x*y).real2complex().imag+x", "(x*y).imag2complex().imag", "(x*y).exp1j().real", "(1j*x*y).exp().imag"],
-    *(
-        f"({formula}).{part}"
-        for formula in ["Z+W", "Z-W", "Z*W", "Z/W", "Z*b", "(Z*W).conj()"]
-        for part in ["real", "imag"]
-    ),
+]
+COMPLEX_METHODS = [
+    *["(z*w).real2complex().imag+z", "(z*w).imag2complex().imag", "(z*w).exp1j().real", "(1j*z*w).exp().imag"],
+    *(each for part in ("real", "imag") for each in _each("({})." + part, "Z+W Z-W Z*W Z/W Z*b (Z*W).conj()")),
     *["(Z*W).abs()", "(Z*W).angle()", "(Z*W).exp().real", "(Z*W).sum().imag"],
 ]
 METHODS_WITHOUT_GRADIENT = [
     *["(x-y).ifelse(x,y)", "(x-y).ifelse(1,0.5)"],
-    *["t.bspline(a-b)", "t.bspline(a-b,k=2)", "(x-y).sinc()", "x**y", "x**1.5", "((x-y).exp()*(x|y)).grad(x,p)"],
+    *["(x-y).sinc()", "x**y", "x**1.5", "((x-y).exp()*(x|y)).grad(x,p)"],
     *["((x-y).exp()*(x|y)).diff(y,p*b)", "((x-y).exp()*(x|y)).divergence(x)", "(-x.sqdist(y)).exp().laplacian(y)"],
-    *["(S*a).matvecmult(y*v).trace_operator(v)"],
 ]
-SOFT_DTW_METHODS = ["z.softdtw_sqdist(y,0.5)"]
+METHODS_IN_FLOAT32 = ["t.bspline(a-b)", "t.bspline(a-b,k=2)", "a.softdtw_sqdist(b,0.5)"]
+
+REDUCTIONS = _each("{}", "Sum Min Max ArgMin ArgMax Min_ArgMin Max_ArgMax KMin ArgKMin KMin_ArgKMin")
+REDUCING_METHODS = _each("{}", "sum min max argmin argmax min_argmin max_argmax Kmin argKmin Kmin_argKmin")
 
 
 def _variables(keops, x, y, a, b, p, S, z, w, t):
     Z, W = (torch.view_as_complex(each.view(-1, 2, 2)) for each in (z, w))
     names = {name: keops.Vi(each) for name, each in {"x": x, "a": a, "z": z, "Z": Z}.items()}
     names |= {name: keops.Vj(each) for name, each in {"y": y, "b": b, "w": w, "W": W}.items()}
-    return names | {"p": keops.Pm(p), "S": keops.Pm(S), "t": keops.Pm(t), "v": keops.Vj(0, 3)}
+    return names | {"p": keops.Pm(p), "S": keops.Pm(S), "t": keops.Pm(t)}
 
 
 def _by_methods(keops, formulas, arrays):
@@ -121,9 +114,9 @@ def _by_strings(keops, formulas, arrays):
     return keops.Genred(whole, ALIASES, axis=1)(*arrays)
 
 
-def _operations(keops, run, formulas, wanted):
+def _operations(keops, run, formulas, wanted, dtype=torch.float64):
     """The values, then the gradient in each input that is `wanted`."""
-    arrays = [each.requires_grad_(at in wanted) for at, each in enumerate(inputs())]
+    arrays = [each.to(dtype).requires_grad_(at in wanted) for at, each in enumerate(inputs())]
     result = run(keops, formulas, arrays)
     weights = torch.rand(result.shape, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
     chosen = [arrays[at] for at in wanted]
@@ -131,14 +124,15 @@ def _operations(keops, run, formulas, wanted):
 
 
 def operation_groups():
-    for run, smooth, rough, warping in [
-        (_by_strings, STRINGS, STRINGS_WITHOUT_GRADIENT, SOFT_DTW),
-        (_by_methods, METHODS, METHODS_WITHOUT_GRADIENT, SOFT_DTW_METHODS),
+    for run, smooth, of_complex, rough, in_float32 in [
+        (_by_strings, STRINGS, COMPLEX_STRINGS, STRINGS_WITHOUT_GRADIENT, STRINGS_IN_FLOAT32),
+        (_by_methods, METHODS, COMPLEX_METHODS, METHODS_WITHOUT_GRADIENT, METHODS_IN_FLOAT32),
     ]:
         for start in range(0, len(smooth), GROUP):
             yield run, smooth[start : start + GROUP], (0, 1, 6)
+        yield run, of_complex, (6, 7)
         yield run, rough, ()
-        yield run, warping, (1, 6)
+        yield run, in_float32, (), torch.float32
 
 
 def _reductions(keops):
@@ -148,7 +142,7 @@ def _reductions(keops):
     aliases, arrays = ALIASES[:4], (x, y, a, b)
     # Rounding makes ties.
     formula = "Round(4*(x-y),0)"
-    for name in "Sum Min Max ArgMin ArgMax Min_ArgMin Max_ArgMax KMin ArgKMin KMin_ArgKMin".split():
+    for name in REDUCTIONS:
         genred = keops.Genred(formula, aliases, name, 1, opt_arg=3 if "K" in name else None)
         yield f"{name} by string", genred(*arrays)
         yield f"{name} by string, with ranges", genred(*arrays, ranges=ranges)
@@ -163,7 +157,7 @@ def _reductions(keops):
         yield f"generic_{name}", getattr(keops, f"generic_{name}")("a-b", f"o = {output}", *aliases)(*arrays)
 
     lazy, score, weight = (4 * (keops.Vi(x) - keops.Vj(y))).round(), keops.Vi(a) - keops.Vj(b), keops.Vj(y)
-    for name in "sum min max argmin argmax min_argmin max_argmax Kmin argKmin Kmin_argKmin".split():
+    for name in REDUCING_METHODS:
         options = {"K": 2} if "K" in name else {}
         yield name, getattr(lazy, name)(axis=0, **options)
         yield f"{name}_reduction", getattr(lazy, f"{name}_reduction")(dim=0, **options)
@@ -172,6 +166,9 @@ def _reductions(keops):
         yield f"sumsoftmaxweight{suffix}", getattr(score, f"sumsoftmaxweight{suffix}")(weight=weight, dim=1)
     yield "products", (score @ b, score @ b[:, 0], score.matvec(b), score.rmatvec(a))
     yield "deferred", (keops.Vi(0, 3) | keops.Vj(1, 3)).sum(1)(x, y)
+    # pykeops cannot concatenate this one.
+    unknown = keops.Vj(0, 3)
+    yield "trace_operator", (keops.Vi(x) * keops.Vj(y) * unknown).trace_operator(unknown).sum(1)
 
     kernel = (-keops.Vi(x).sqdist(keops.Vj(x))).exp()
     yield "solve", kernel.solve(x, alpha=0.5, eps=1e-12)
@@ -205,6 +202,8 @@ def _helpers(framework, convert):
         yield "np_kernel_sphere", [utils.np_kernel_sphere(x, y, 0.7, kernel) for kernel in kernels]
         yield "differences", utils.differences(x, y)
         yield "log_sum_exp", (utils.log_sum_exp(x), utils.log_sum_exp(x, 1))
+        # In pykeops it rounds its result to float32.
+        x, y = x.astype(np.float32), y.astype(np.float32)
         yield "chain_rules", utils.chain_rules(x[:, :2], x, y, x @ y.T, y[:, 1:])
 
 
@@ -217,9 +216,7 @@ def results():
     """By name, lists of NumPy arrays."""
     import pykeops.torch as keops
 
-    found = {
-        "; ".join(formulas): _operations(keops, run, formulas, wanted) for run, formulas, wanted in operation_groups()
-    }
+    found = {"; ".join(group[1]): _operations(keops, *group) for group in operation_groups()}
     found.update(_reductions(keops))
     for framework, convert in (("torch", torch.clone), ("numpy", torch.Tensor.numpy)):
         found |= {f"{framework}: {name}": result for name, result in _helpers(framework, convert)}

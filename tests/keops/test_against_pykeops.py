@@ -42,7 +42,7 @@ def test_every_name_gives_what_the_original_gives(tmp_path):
         for got, want in zip(found[case], parts, strict=True):
             assert (got.shape, got.dtype) == (want.shape, want.dtype), case
             # The original takes powers in float32.
-            tolerance = 1e-6 if "Powf" in case or "x**y" in case else 1e-10
+            tolerance = 2e-6 if "Powf" in case or "x**y" in case or want.dtype == np.float32 else 1e-10
             np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=case)
 
 

@@ -65,8 +65,8 @@ def trace(f, v):
 FIELD = "Exp(x-y)*(x|y)", "((x-y).exp()*(x|y))", "(x-y).exp()*dot(x,y)"
 # The string, the methods, and dense code. None where there is no such form.
 CASES = [
-    *((f"{name}(x-y)", *[f"(x-y).{name.lower()}()"] * 2) for name in "Abs Acos Asin Atan Cos Sin Exp Square".split()),
-    *((f"{name}(x-y)", *[f"(x-y).{name.lower()}()"] * 2) for name in ["Sign", "ReLU"]),
+    *((f"{name}(x-y)", *[f"(x-y).{name.lower()}()"] * 2) for name in ["Abs", "Acos", "Asin", "Atan", "Cos"]),
+    *((f"{name}(x-y)", *[f"(x-y).{name.lower()}()"] * 2) for name in ["Sin", "Exp", "Square", "Sign", "ReLU"]),
     *((f"{name}(x+y)", *[f"(x+y).{name.lower()}()"] * 2) for name in ["Log", "Sqrt", "Rsqrt"]),
     ("Minus(x)/y-Inv(b)+2*a", "-x/y-1/b+2*a", "-x/y-1/b+2*a"),
     ("Subtract(Add(x,y),Mult(a,Divide(y,x)))", "x+y-a*(y/x)", "x+y-a*(y/x)"),
