@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-pairs bench-solves
+.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-solves
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 .PRECIOUS: .venv-%/ready
@@ -32,3 +32,6 @@ bench-solves: .venv-bench/ready
 
 bench-pairs: .venv-test/ready
 	.venv-test/bin/python benchmarks/pair_sets.py $(ARGS)
+
+bench-keops: .venv-test/ready
+	.venv-test/bin/python benchmarks/keops_costs.py $(ARGS)

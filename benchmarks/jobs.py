@@ -1,5 +1,7 @@
 """The benchmark's jobs, each written for kernfold, for its peer and in dense float64."""
 
+import functools
+import importlib
 import math
 from dataclasses import dataclass
 
@@ -9,6 +11,18 @@ import kernfold as kf
 
 BANDWIDTH = 0.5
 FREQUENCY = 20.0
+
+
+@functools.cache
+def _imported(package):
+    return importlib.import_module(f"{package}.config"), importlib.import_module(f"{package}.torch").LazyTensor
+
+
+def lazy_tensor_of(package, on_gpu):
+    """From "pykeops" or "kernfold.keops". Left to themselves, both send host tensors through a GPU if there is one."""
+    config, LazyTensor = _imported(package)
+    config.gpu_available = on_gpu
+    return LazyTensor
 
 
 def _matern(d2):
@@ -106,12 +120,11 @@ class Job:
             return [kf.matern(((kf.rows(x) - kf.cols(y)) ** 2).sum(-1) / BANDWIDTH**2, 2.5) @ b]
         return self._results(kf.rows(x), kf.cols(y), lambda d2, k, axis: d2.kmin(k, axis)[1], x, y, b)
 
-    def pykeops(self, x, y, b):
-        import pykeops
-        from pykeops.torch import LazyTensor
+    def keops(self, x, y, b):
+        return self.pykeops(x, y, b, "kernfold.keops")
 
-        # Left to itself, pykeops sends host tensors through a GPU if there is one.
-        pykeops.config.gpu_available = x.is_cuda
+    def pykeops(self, x, y, b, package="pykeops"):
+        LazyTensor = lazy_tensor_of(package, x.is_cuda)
         x_i, y_j = LazyTensor(x[..., :, None, :]), LazyTensor(y[..., None, :, :])
         if self.work == "complex exponential":
             # Its `@` takes no complex numbers, and `exp1j` spares it the exponential of a real part.

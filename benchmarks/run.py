@@ -17,36 +17,39 @@ import kernfold as kf
 
 # A peer is timed with its default settings, which are less accurate; this only catches a wrong job.
 LARGEST_PEER_ERROR = 1e-2
+MODULES = {"pykeops": "pykeops.torch", "kernfold": "kernfold", "keops": "kernfold.keops.torch"}
 
 
-def print_row(name, job, peer_seconds, seconds, peer_error, error):
-    ratio = peer_seconds / seconds
-    verdict = ""
-    if not (error <= job.largest_error and peer_error <= LARGEST_PEER_ERROR):
-        verdict = "WRONG"
-    elif job.must and ratio < job.must:
-        verdict = "SHORT"
-    targets = " | ".join(f"{target}x" if target else "" for target in (job.must, job.aim))
-    print(
-        f"| {name} | {job.peer} | {1e3 * peer_seconds:.4g} | {1e3 * seconds:.3g} | {ratio:.3g}x {verdict}| {targets} "
-        f"| {peer_error:.0e} | {error:.0e} |",
-        flush=True,
-    )
-    return not verdict
+def print_row(name, job, peer, *ours):
+    """Each measure is (seconds, error): the peer's, the native interface's, and perhaps that of kernfold.keops."""
+    (peer_seconds, peer_error), cells, verdicts = peer, [], []
+    for seconds, error in ours:
+        ratio = peer_seconds / seconds
+        is_right = error <= job.largest_error and peer_error <= LARGEST_PEER_ERROR
+        verdicts.append(" WRONG" if not is_right else " SHORT" if job.must and ratio < job.must else "")
+        cells += [f"{1e3 * seconds:.3g}", f"{ratio:.3g}x{verdicts[-1]}"]
+    cells += [""] * (4 - len(cells)) + [f"{target}x" if target else "" for target in (job.must, job.aim)]
+    cells.append(f"{peer_error:.0e} (peer), {max(error for _, error in ours):.0e}")
+    print(f"| {name} | {job.peer} | {1e3 * peer_seconds:.4g} | {' | '.join(cells)} |", flush=True)
+    return not any(verdicts)
 
 
 def compare(job, device):
     inputs = job.inputs(device)
+
+    def measure(run):
+        seconds, results = median_seconds(lambda: run(*inputs), device)
+        return seconds, job.error(results, *inputs)
+
     # pykeops reports each compilation on standard output.
     with contextlib.redirect_stdout(sys.stderr):
-        peer_seconds, peer_results = median_seconds(lambda: job.run_peer(*inputs), device)
-    seconds, results = median_seconds(lambda: job.kernfold(*inputs), device)
-    return print_row(job, job, peer_seconds, seconds, job.error(peer_results, *inputs), job.error(results, *inputs))
+        peer = measure(job.run_peer)
+    return print_row(job, job, peer, *map(measure, [job.kernfold, *[job.keops] * (job.peer == "pykeops")]))
 
 
 def time_first_call(library):
     """In a process of its own. Imports are not timed, although pykeops compiles helpers during its own."""
-    __import__("pykeops.torch" if library == "pykeops" else library)
+    __import__(MODULES[library])
     inputs = FIRST_CALL.inputs("cpu")
     start = time.perf_counter()
     results = getattr(FIRST_CALL, library)(*inputs)
@@ -62,10 +65,8 @@ def first_call(library):
 
 
 def compare_first_calls():
-    (peer_seconds, peer_error), (seconds, error) = (
-        sorted(first_call(library) for _ in range(3))[1] for library in ("pykeops", "kernfold")
-    )
-    return print_row("first Gaussian call, empty cache", FIRST_CALL, peer_seconds, seconds, peer_error, error)
+    medians = [sorted(first_call(library) for _ in range(3))[1] for library in MODULES]
+    return print_row("first Gaussian call, empty cache", FIRST_CALL, *medians)
 
 
 def main():
@@ -84,8 +85,8 @@ def main():
     for suite in options.suites or fitting:
         device = "cuda" if suite == "gpu" else "cpu"
         print(f"\n{hardware(device)}; torch {torch.__version__}, pykeops {metadata.version('pykeops')}\n")
-        print("| work | peer | peer, ms | kernfold, ms | ratio | must | aim | peer's error | error |")
-        print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+        print("| work | peer | peer, ms | kernfold, ms | ratio | kernfold.keops, ms | ratio | must | aim | errors |")
+        print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|")
         passed += [compare(job, device) for job in SUITES[suite] if options.only in str(job)]
         if suite == "cpu" and options.only in "first Gaussian call":
             passed.append(compare_first_calls())

@@ -7,6 +7,7 @@ import sys
 import time
 
 import torch
+from jobs import lazy_tensor_of
 from timing import hardware, median_seconds
 
 import kernfold as kf
@@ -31,11 +32,8 @@ def with_kernfold(x, b):
     return kf.linalg.solve(gaussian(kf.rows(x), kf.cols(x)), b, SHIFT, rtol=RTOL, return_info=True)
 
 
-def with_pykeops(x, b):
-    import pykeops
-    from pykeops.torch import LazyTensor
-
-    pykeops.config.gpu_available = x.is_cuda
+def with_pykeops(x, b, package="pykeops"):
+    LazyTensor = lazy_tensor_of(package, x.is_cuda)
     # Its tolerance is on the root mean square of the residual.
     eps = RTOL * float(b.square().mean().sqrt())
     return gaussian(LazyTensor(x[:, None]), LazyTensor(x[None])).solve(LazyTensor(b[:, None]), alpha=SHIFT, eps=eps)
@@ -71,14 +69,18 @@ def compare(device, cap):
     seconds, (weights, info) = median_seconds(lambda: with_kernfold(x, b), device)
     reached = residual(x, b, weights)
     print(f"kernfold: {seconds:.3g} s, {info.steps} steps, rank {info.rank}, residual {reached:.1e}", flush=True)
+    keops_seconds, weights = median_seconds(lambda: with_pykeops(x, b, "kernfold.keops"), device)
+    keops_reached = residual(x, b, weights)
+    print(f"kernfold.keops: {keops_seconds:.3g} s, residual {keops_reached:.1e}", flush=True)
     with contextlib.redirect_stdout(sys.stderr):
         with_pykeops(x[:50], b[:50])
         peer_seconds, weights = timed(lambda: with_pykeops(x, b), device, cap)
     outcome = "stopped" if weights is None else f"residual {residual(x, b, weights):.1e}"
-    ratio = peer_seconds / seconds
+    ratios = [peer_seconds / each for each in (seconds, keops_seconds)]
+    shown = " and ".join(f"{'over ' * (weights is None)}{ratio:.3g}x" for ratio in ratios)
     print(f"pykeops: {peer_seconds:.3g} s, {outcome}")
-    print(f"N = {count:,}: {'over ' * (weights is None)}{ratio:.3g}x (must {must}x, aim {aim}x)", flush=True)
-    return reached <= 1.01 * RTOL and ratio >= must
+    print(f"N = {count:,}: {shown} (must {must}x, aim {aim}x)", flush=True)
+    return max(reached, keops_reached) <= 1.01 * RTOL and min(ratios) >= must
 
 
 def a_million_points():

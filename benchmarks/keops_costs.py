@@ -1,0 +1,121 @@
+"""What kernfold.keops adds to a small call, and what compiling adds to whole pykeops programs."""
+
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+from jobs import KERNELS
+from timing import hardware
+
+import kernfold as kf
+from kernfold import keops
+from kernfold.keops.numpy import LazyTensor as NumpyLazyTensor
+from kernfold.keops.torch import Genred, LazyTensor
+
+MOST_MICROSECONDS_A_CALL, MOST_SECONDS_A_KERNEL = 30, 0.3
+WORKFLOWS = Path(__file__).parent.parent / "tests" / "keops" / "test_workflows.py"
+
+
+def small_calls(device):
+    """By name, the call as each interface's users write it: the native one, then that of pykeops."""
+    x, y, b = (torch.rand(16, dim, device=device) for dim in (3, 3, 1))
+    tracked, host = [each.clone().requires_grad_() for each in (x, y, b)], [each.cpu().numpy() for each in (x, y, b)]
+    gaussian = KERNELS["Gaussian"]
+    genred = Genred("Exp(-SqDist(x,y)*2)*b", ["x = Vi(3)", "y = Vj(3)", "b = Vj(1)"], axis=1)
+
+    def both(work, inputs=(x, y, b), lazy=LazyTensor, other_work=None):
+        x, y, b = inputs
+        return (
+            lambda: work(((kf.rows(x) - kf.cols(y)) ** 2).sum(-1), b),
+            lambda: (other_work or work)(((lazy(x[:, None]) - lazy(y[None])) ** 2).sum(-1), b),
+        )
+
+    def product(d2, b):
+        return gaussian(d2) @ b
+
+    calls = {
+        "Gaussian product": both(product),
+        "Matern 5/2 product": both(lambda d2, b: KERNELS["Matern 5/2"](d2) @ b),
+        "log-sum-exp": both(lambda d2, b: (-d2 / 0.5).logsumexp(1)),
+        "k-NN": both(lambda d2, b: d2.kmin(10, 1)[1], other_work=lambda d2, b: d2.argKmin(10, 1)),
+        "Gaussian product and gradients": both(
+            lambda d2, b: torch.autograd.grad(product(d2, b).sum(), tracked), tracked
+        ),
+        "Gaussian product by Genred": (both(product)[0], lambda: genred(x, y, b)),
+    }
+    return calls | ({"Gaussian product in NumPy": both(product, host, NumpyLazyTensor)} if device == "cpu" else {})
+
+
+def microseconds(calls, device, rounds=200, repeats=20):
+    """The median for each call. They take turns, so that both meet the same noise."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    times = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, own in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+                wait()
+            own.append(1e6 * (time.perf_counter() - start) / repeats)
+    return map(statistics.median, times)
+
+
+def compare_calls(device):
+    keops.config.gpu_available = device == "cuda"
+    print("| call on 16 by 16 points | native, µs | kernfold.keops, µs | added |\n|---|--:|--:|--:|")
+    passed = []
+    for name, calls in small_calls(device).items():
+        torch.testing.assert_close(*([*map(torch.as_tensor, _parts(call()))] for call in calls))
+        native, through = microseconds(calls, device)
+        passed.append(through - native < MOST_MICROSECONDS_A_CALL)
+        print(f"| {name} | {native:.0f} | {through:.0f} | {through - native:.0f}{' OVER' * (not passed[-1])} |")
+    return all(passed)
+
+
+def _parts(result):
+    return [part.squeeze() for part in (result if isinstance(result, tuple) else [result])]
+
+
+def workflow_seconds(test, device, folder):
+    """In a process of its own, whose start is not timed."""
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    environment = {**os.environ, **hidden, "KERNFOLD_CACHE_DIR": folder, "KERNFOLD_TEST_DEVICES": device}
+    command = [sys.executable, "-m", "pytest", f"{WORKFLOWS}::{test}", f"--junitxml={folder}/report.xml"]
+    subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+    return sum(float(case.get("time")) for case in ElementTree.parse(f"{folder}/report.xml").iter("testcase"))
+
+
+def compare_workflows(device):
+    print("| program | kernels | empty cache, s | full cache, s | added by a kernel, s |\n|---|--:|--:|--:|--:|")
+    passed = []
+    for test in re.findall(r"^def (test_\w+)", WORKFLOWS.read_text(), re.MULTILINE):
+        with tempfile.TemporaryDirectory() as folder:
+            cold, warm = (workflow_seconds(test, device, folder) for _ in range(2))
+            kernels = len([*Path(folder).glob("*.kernel")])
+        passed.append((each := (cold - warm) / kernels) <= MOST_SECONDS_A_KERNEL)
+        name = test.removeprefix("test_").replace("_", " ")
+        print(f"| {name} | {kernels} | {cold:.1f} | {warm:.1f} | {each:.2f}{' OVER' * (not passed[-1])} |", flush=True)
+    return all(passed)
+
+
+def main():
+    parts = {"calls": compare_calls, "programs": compare_workflows}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", nargs="?", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", choices=parts)
+    options = parser.parse_args()
+    print(f"{hardware(options.device)}; torch {torch.__version__}")
+    passed = [compare(options.device) for name, compare in parts.items() if options.only in (None, name)]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
