@@ -107,3 +107,13 @@ def test_a_compensated_sum_keeps_what_a_block_rounds_away(rows, device, dtype):
     assert (total - large - 127).abs().max() == 1
     assert lazy.mean(1, compensated=True).equal(total / 128)
     assert torch.autograd.grad(total.sum(), terms)[0].tolist() == [rows] * len(terms)
+
+
+@pytest.mark.parametrize("options", [{}, {"compensated": True}, {"acc_dtype": "float64"}], ids=str)
+def test_gradients_are_summed_as_the_result_is(options, device):
+    terms = torch.tensor([2.0**24] + [1.0] * 20, device=device)
+    column, parameter = (torch.ones(shape, device=device, requires_grad=True) for shape in ((2,), ()))
+    total = (kf.rows(terms) * kf.cols(column) * parameter).sum(1, **options)
+    gradients = torch.autograd.grad(total.sum(), (column, parameter))
+    assert [each.dtype for each in gradients] == [torch.float32] * 2
+    assert (gradients[0] - 2**24).tolist() == [20 if options else 0] * 2

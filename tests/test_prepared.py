@@ -53,6 +53,16 @@ def test_weights_pair_sets_complex_numbers_and_detached_inputs(device):
         assert_same_derivatives(stopped(x, y), exact(x.detach() * x) @ exact(y).sum(0), [x, y])
 
 
+def test_plain_operands_and_mixed_dtypes():
+    def formula(x, y, scales, number):
+        d2 = (((kf.rows(x) - kf.cols(y)) / scales) ** 2).sum(-1)
+        return scales * kf.grad(d2, scales) * number[..., None]
+
+    (x, y), scales = clouds(5, 6), random(3) + 1
+    want = -2 * (((x.float()[:, None] - y) / scales) ** 2).sum(1) * 1e-50
+    assert_close(kf.prepare(formula, "sum", 1)(x.float(), y, scales, 1e-50) / want, torch.ones(5, 3))
+
+
 def test_it_keeps_no_input_alive():
     product = kf.prepare(weighted_gauss, "sum", 1)
     x, y = clouds(5, 6, grad=True)
@@ -77,10 +87,13 @@ X, Y = clouds(5, 6)
     ("function", "reduction", "inputs", "error", "message"),
     [
         (lambda x: lazy_sqdist(x, Y), "sum", [X], ValueError, r"shape \(6, 3\) that is not an input"),
-        (lambda x, y: lazy_sqdist(x * 2, y), "sum", [X, Y], ValueError, "not an input as it was given"),
+        (lambda x, y: lazy_sqdist(x * 2, y), "sum", [X, Y], TypeError, "StandIn"),
+        (lambda x: kf.rows(x) / np.std(x), "sum", [X.numpy()], TypeError, "cannot compute with an input"),
+        (lambda x: kf.rows(x) / x[0, 0], "sum", [X.numpy()], TypeError, "cannot compute with an input"),
+        (lambda x, s: kf.rows(x) / float(s), "sum", [X, X[0, 0]], TypeError, "cannot compute with an input"),
         (lambda x, y: lazy_sqdist(x, y)[:2], "sum", [X, Y], ValueError, "not an input as it was given"),
         (lambda x, w: lazy_sqdist(x, x) * w, "sum", [X, X @ X.T], ValueError, "a value for each pair"),
-        (lambda x: x, "sum", [X], TypeError, "must return a lazy array, not a Tensor"),
+        (lambda x: X, "sum", [X], TypeError, "must return a lazy array, not a Tensor"),
         (lambda s: s, "sum", [1.0], TypeError, "needs an array"),
         (lazy_sqdist, "prod", [X, Y], ValueError, "any reduction but prod"),
         (lazy_sqdist, "sum", [X, "Y"], TypeError, "Input 1 .* real number, not a str"),

@@ -7,6 +7,7 @@ from support import (
     as_numpy,
     assert_acts_as_dense,
     assert_close,
+    assert_same_derivatives,
     clouds,
     dense_gauss,
     dense_sqdist,
@@ -279,3 +280,11 @@ def test_a_softmax_times_values_of_each_pair_takes_one_pass(name, axis, device, 
 def test_a_softmax_along_another_axis_is_no_average(device):
     x, y = clouds(7, 7, device=device, grad=True)
     assert_acts_as_dense(lambda x_i, y_j: ((x_i * y_j).sum(-1).softmax(0) * (x_i - y_j)[..., 0]).sum(1), x, y)
+
+
+@pytest.mark.parametrize("average", [lambda w, v: w @ v, lambda w, v: (w[..., None] * kf.cols(v)).sum(1)])
+def test_an_average_may_be_changed_in_place(average, device):
+    x, y = clouds(7, 8, device=device, grad=True)
+    got = average(lazy_sqdist(x, y).softmax(1), y)
+    got -= x
+    assert_same_derivatives(got, dense_sqdist(x, y).softmax(1) @ exact(y) - exact(x), [x, y], order=2)

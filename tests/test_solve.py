@@ -387,3 +387,10 @@ K, ONES = lazy_sqdist(np.ones((4, 2)), np.ones((4, 2))), np.ones(4)
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         solve(**{"K": K, "b": ONES, "shift": 1} | options)
+
+
+def test_a_nearly_diagonal_matrix_gets_no_factor(device):
+    x, b = random(2000, 10, device=device), random(2000, device=device)
+    lazy, dense = kernels(x, 0.08)
+    weights, info = solve(lazy, b, 1, return_info=True)
+    assert info.rank == 0 and info.steps < 10 and true_residual(shifted(dense, 1), weights, b) < 2e-8

@@ -39,7 +39,7 @@ class Call:
 
 
 def _remember(ctx: Any, call: Call, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> list[Any]:
-    """Set up `ctx`, and return the tensors that derivatives read. The user may change the other results in place."""
+    """Set up `ctx`, and return the tensors that derivatives read."""
     problem, ctx.call = call.problem, call
     ctx.numbers = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
     ctx.mark_non_differentiable(
@@ -69,10 +69,10 @@ def _gradients(ctx: Any, sources: Sequence[Any]) -> tuple[torch.Tensor | None, .
         operands = [sources[source] for source in step.sources]
         pairs = call.pairs.T if call.pairs and step.transposed else call.pairs
         results = place.fold(step.problem, step.extent(extent), operands, gpu, pairs)
-        for (slot, is_parameter), result in zip(step.targets, results, strict=True):
+        for (slot, is_parameter), result, kind in zip(step.targets, results, step.problem.results, strict=True):
             point_axes = (1,) if is_parameter else ()
             kept = extent.operand_batches[slot] + point_axes + tuple(result.shape[len(extent.batch) + is_parameter :])
-            share = total_to_shape(place, result, kept, problem.operands[slot].dtype, gpu).reshape(sources[slot].shape)
+            share = total_to_shape(place, result, kept, kind.dtype, gpu).reshape(sources[slot].shape)
             found[slot] = found[slot] + share if slot in found else share
     # An operand that only steers comparisons has the gradient 0. Autograd converts those of narrow operands.
     return None, *(
@@ -202,4 +202,8 @@ def fold(
     elif not (torch.is_grad_enabled() and any([array.requires_grad for array in arrays])):  # noqa: C419
         return place.launch(problem, extent, gpu, pairs).run(operands, place)
     results = function.apply(Call(place, problem.with_residuals, extent, gpu, pairs), *operands)
-    return [results[position] for position in problem.places_among_residuals]
+    returned = [results[position] for position in problem.places_among_residuals]
+    for position in problem.values_read_back:
+        # The user may change it in place.
+        returned[position] = returned[position].clone()
+    return returned

@@ -9,6 +9,7 @@ from kernfold.formula.dtypes import COMPLEXES, INEXACT, REALS
 from kernfold.formula.node import Shape
 from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.layout import Layout
+from kernfold.lazy.stand_in import revealed
 from kernfold.lazy.terms import Term
 
 
@@ -54,7 +55,7 @@ def _turned(term: Term) -> Term:
 def _is_use(term: Term, turned: bool, variable: Any) -> bool:
     """An array laid along the same axes twice is one variable."""
     if not isinstance(variable, Term):
-        return term.step[0] == "array" and term.held is variable
+        return term.step[0] == "array" and term.held is revealed(variable)
     source, is_turned = _untransposed(variable)
     if term is source:
         return turned == is_turned
@@ -102,7 +103,7 @@ def _uses(formula: Term, variable: Any, name: str) -> list[Term]:
 def _value_of(variable: Any, name: str) -> Shape:
     if isinstance(variable, Term):
         value, dtype = variable.layout.value, variable.dtype
-    elif info := frameworks.inspect(variable):
+    elif info := frameworks.inspect(revealed(variable)):
         _, value, dtype = info
     else:
         raise TypeError(f"The variable of {name} must be a lazy array or an array, not a {type(variable).__name__}.")

@@ -1,5 +1,6 @@
 """Reductions whose formula is built once, for calls so small that building it would be much of their time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Final
@@ -11,23 +12,24 @@ from kernfold.lazy import reduce, terms
 from kernfold.lazy.array import LazyArray, checked_options
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.operators import unwrap
+from kernfold.lazy.stand_in import StandIn, revealed
 from kernfold.lazy.terms import Term
 
 _MOST_PLANS: Final = 64
 
 
 def _stand_ins(inputs: Sequence[Any], infos: Sequence[ArrayInfo | None]) -> list[Any]:
-    """A view of each array, since one may be given twice, and a term for each number."""
     for at, (each, info) in enumerate(zip(inputs, infos, strict=True)):
         if not (info or isinstance(each, Real)):
             raise TypeError(f"Input {at} must be an array or a real number, not a {type(each).__name__}.")
     arrays = [info for info in infos if info]
     if not arrays:
         raise TypeError("A prepared reduction needs an array among its inputs, to set its dtype and device.")
-    place = arrays[0][0]
-    dtype = next((real_of(dtype) for _, _, dtype in arrays if dtype in INEXACT), place.default_float())
+    place, floats = arrays[0][0], [real_of(dtype) for _, _, dtype in arrays if dtype in INEXACT]
+    dtype = functools.reduce(place.common_dtype, floats) if floats else place.default_float()
     return [
-        each[...] if info else terms.run_time_number(dtype, place) for each, info in zip(inputs, infos, strict=True)
+        StandIn(each) if info else LazyArray(terms.run_time_number(dtype, place))
+        for each, info in zip(inputs, infos, strict=True)
     ]
 
 
@@ -41,7 +43,7 @@ class _Plan:
         if not isinstance(term, Term):
             raise TypeError(f"A prepared function must return a lazy array, not a {type(term).__name__}.")
         self._jobs, call = reduce.first_pass(term, names, axis, options._replace(weights=weights))
-        places = {id(each): at for at, each in enumerate(stand_ins)}
+        places = {id(revealed(unwrap(each))): at for at, each in enumerate(stand_ins)}
         sources = [places.get(id(leaf), places.get(id(leaf.held))) for leaf in call.leaves]
         for slot in call.problem.array_slots:
             if sources[slot] is None or len(call.leaves[slot].step[2][0]) == 2:
@@ -79,8 +81,9 @@ def prepare(
 ) -> Callable[..., Any]:
     """A function of arrays and real numbers that gives `function(*inputs).reduce(reduction, axis, **options)`.
 
-    `function` runs once for each set of shapes, dtypes and devices. It gets the numbers as lazy arrays of shape (1, 1),
-    and returns a lazy array that reads no arrays but its inputs. For "logsumexp" it may return that and weights.
+    `function` runs once for each set of shapes, dtypes and devices. It gets the numbers as lazy floats of shape (1, 1),
+    and for the arrays stand-ins that only lazy operations take. It returns a lazy array that reads no other arrays, or
+    for "logsumexp" perhaps that and weights.
     """
     is_one = isinstance(reduction, str)
     names = (reduction,) if isinstance(reduction, str) else tuple(reduction)
@@ -93,7 +96,7 @@ def prepare(
         infos = tuple([None if type(each) is float else frameworks.inspect(each) for each in inputs])
         if (plan := plans.get(infos)) is None:
             stand_ins = _stand_ins(inputs, infos)
-            formula = function(*[LazyArray(each) if isinstance(each, Term) else each for each in stand_ins])
+            formula = function(*stand_ins)
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
             plans[infos] = plan = _Plan(formula, stand_ins, names, axis, chosen)

@@ -32,6 +32,7 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
 from kernfold.lazy.layout import Layout, broadcast_layouts, broadcast_pairs, plain_layout, points_layout, whole_number
 from kernfold.lazy.restriction import check_fit, shared_pairs
+from kernfold.lazy.stand_in import revealed
 from kernfold.sparse.source import Pairs
 
 # The operation, the dtype that it computes in, and its attribute: all that generated code depends on.
@@ -200,7 +201,7 @@ def as_array(value: Any, place: Place | None = None, float_dtype: str = FLOAT64)
         place = place or NUMPY
         value = place.from_list(value, real_of(float_dtype) if float_dtype in INEXACT else place.default_float())
         info = frameworks.inspect(value)
-    if info is None:
+    if info is None and (info := frameworks.inspect(value := revealed(value))) is None:
         raise TypeError(f"Cannot take a {type(value).__name__} here. Pass a NumPy array, a torch tensor or a list.")
     return value, info
 
@@ -343,7 +344,7 @@ def _lead(operands: Sequence[Any]) -> Term:
     """The first term, with the place whose rules apply."""
     lazy = [operand for operand in operands if isinstance(operand, Term)]
     lead = next((term for term in lazy if term.place is not None), lazy[0])
-    if lead.place is None and (info := next(filter(None, map(frameworks.inspect, operands)), None)):
+    if lead.place is None and (info := next(filter(None, map(frameworks.inspect, map(revealed, operands))), None)):
         return Term(lead.step, lead.args, lead.layout, lead.dtype, info[0], lead.pairs)
     return lead
 

@@ -24,6 +24,7 @@ _DEVICE_SHARE: Final = 0.25
 # A factorisation ends once the condition number is known to be below this, or a block removes less than that share.
 _GOOD_ENOUGH: Final = 4
 _LEAST_GAIN: Final = 0.005
+_NEARLY_OWN: Final = 1.1
 # The noise in a block of entries, in epsilons of the largest.
 _NOISE: Final = 100
 
@@ -162,6 +163,12 @@ def _pivots(system: System, rng: np.random.Generator, weights: Array, count: int
     return np.unique(np.searchsorted(totals, rng.random(count) * totals[-1], "right").clip(max=system.size - 1))
 
 
+def _is_nearly_diagonal(before: Array, after: Array, pivots: Array) -> bool:
+    """Whether a few pivots took little but their own entries. A factor then costs more than it saves."""
+    own, whole = float(before[..., pivots].sum()), float(before.sum())
+    return own < whole / 4 and whole - float(after.sum()) < _NEARLY_OWN * own
+
+
 def _factorised(
     system: System, operator: Operator, units: Array, diagonal: Array, shift: Array, rank: int
 ) -> tuple[list[Array], Array]:
@@ -188,6 +195,8 @@ def _factorised(
         remaining = left - (rows.conj() * rows).real.sum(-2)
         # Otherwise the matrix is indefinite, and its factor would only mislead.
         if not kept or (remaining < -1e-2 * xp.amax(diagonal, -1)[..., None]).any():
+            break
+        if not used and _is_nearly_diagonal(left / scale, remaining / scale, at):
             break
         has_room = panels and panels[-1].shape[-2] + kept <= _PANEL
         panels.append(xp.concatenate([panels.pop(), rows], -2) if has_room else rows)

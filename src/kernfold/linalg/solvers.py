@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from kernfold.linalg.iteration import METHODS, Chooser, Iteration
 from kernfold.linalg.outcome import Info, Progress, Watcher, failure, first_failure
 from kernfold.linalg.preconditioners import Given, Preconditioner
 from kernfold.linalg.system import System, count, norm, raises, system_of, tolerance
+
+_SUITED: Final = {"not positive definite": "minres", "not symmetric": "lstsq"}
 
 
 @dataclass
@@ -77,6 +79,10 @@ class Solution:
         with settings.watcher.watching(settings.method, self._as_given) as stepped:
             iteration = Iteration(system, b, x0 if self._has_start else None, settings.rtol, settings.atol)
             x, info = iteration.run(settings.method, settings.chooser, settings.maxiter, stepped)
+        if settings.is_backward and info.status in _SUITED:
+            # The forward pass came through with a method that does not suit this matrix.
+            options: dict[str, Any] = {"return_info": True, "on_failure": "report", "device": system.device}
+            x, info = solve(system.operator, b, 0, _SUITED[info.status], settings.rtol, 0, settings.maxiter, **options)
         info = info._replace(residual=self._as_given(info.residual))
         self.info = first_failure(self.info, info)
         if settings.atol and float(info.residual.max()) >= settings.rtol:

@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kernfold.formula import node as graph
+from kernfold.formula.dtypes import FLOAT64
 from kernfold.formula.node import COL, PAIR, ROW, Node
 from kernfold.formula.reverse import Adjoint, Seed, adjoints
 from kernfold.problem.problem import Extent, Problem, pose, rewritten
-from kernfold.problem.reductions import PairGradient, Reduction, Sum, ValuesGradient
+from kernfold.problem.reductions import KahanSum, PairGradient, Reduction, Sum, ValuesGradient
 
 
 class Target(NamedTuple):
@@ -45,12 +46,15 @@ def _seeds(problem: Problem, has_cotangent: Sequence[bool], index_dtype: str) ->
     return seeds
 
 
-def _reduction(leaf: Node, adjoint: Adjoint) -> Reduction:
+def _reduction(leaf: Node, adjoint: Adjoint, problem: Problem) -> Reduction:
+    """It sums as carefully, and in as wide a dtype, as `problem` does."""
     if leaf.depends == PAIR:
-        kind = ValuesGradient if leaf.attr[1] == (PAIR,) else PairGradient
-        return kind((adjoint.joined().term(leaf.shape, leaf.dtype),))
-    term = adjoint.term(leaf.shape, leaf.dtype)
-    return Sum((term,) if adjoint.outer is None else (term, adjoint.outer))
+        stored = ValuesGradient if leaf.attr[1] == (PAIR,) else PairGradient
+        return stored((adjoint.joined().term(leaf.shape, leaf.dtype),))
+    kind = KahanSum if any(isinstance(each, KahanSum) for each in problem.reductions) else Sum
+    dtype = FLOAT64 if any(result.dtype == FLOAT64 for result in problem.results) else leaf.dtype
+    factors = (adjoint.term(leaf.shape, leaf.dtype), adjoint.outer)
+    return kind(tuple(graph.cast(factor, dtype) for factor in factors if factor is not None))
 
 
 @lru_cache(maxsize=1024)
@@ -72,7 +76,7 @@ def gradient_passes(
         found = adjoints(seeds, by_last_axis[kept_axis], summed_axis)
         leaves = [leaf for leaf in by_last_axis[kept_axis] if leaf in found]
         if leaves:
-            reductions = tuple(_reduction(leaf, found[leaf]) for leaf in leaves)
+            reductions = tuple(_reduction(leaf, found[leaf], problem) for leaf in leaves)
             if kept_axis == COL:
                 reductions = rewritten(reductions, graph.transpose)
             targets = tuple(Target(leaf.attr[0], not leaf.attr[1]) for leaf in leaves)

@@ -77,6 +77,12 @@ class Problem:
             start += len(reduction.with_residuals().keep)
         return tuple(places)
 
+    @cached_property
+    def values_read_back(self) -> tuple[int, ...]:
+        """The places of the results that go to the user, and that the derivative reads too."""
+        names = [name for reduction in self.reductions for name in reduction.keep]
+        return tuple(at for at, name in enumerate(names) if self.is_residual[at] and name == "value")
+
     def results_as_operands(self, first_slot: int) -> list[dict[str, Node]]:
         """For each reduction, leaves that read arrays like its results, in slots counted from `first_slot`."""
         leaves = (

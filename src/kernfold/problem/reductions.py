@@ -88,6 +88,9 @@ class KahanSum(Sum):
 
     name = "compensated sum"
 
+    def tangent(self, name: str, results: Named, change: Node) -> Reduction:
+        return KahanSum((change,))
+
 
 class Prod(Reduction):
     """The derivative divides the product by each term, so the caller keeps zeros out of the terms."""
