@@ -106,7 +106,7 @@ def test_the_formula_string_and_the_variables_give_the_same_result():
         (lambda: Vi(X).logsumexp(1), "scalar formula"),
         (lambda: Vi(X).Kmin(0, 1), "integer from 1"),
         (lambda: Vi(X) @ Y, "scalar for each pair"),
-        (lambda: (Vi(X) | Vj(Y)) @ X, "5 and 4 points along j"),
+        (lambda: (Vi(X) | Vj(Y)) @ X, r"product of shapes \(4, 5\) and \(4, 3\)"),
         (lambda: Vi(X)(Y), "Reduce this"),
         (lambda: Vi(X).sum(1, call=False) + 1, "no more operations"),
         (lambda: Vi(0, 3).sum(1)(X, X), "takes 1 array"),
@@ -299,3 +299,29 @@ def test_half_precision(dtype, device):
     want = dense_sqdist(x, y)
     assert_close(got.double(), ((want < 0.3) * (-want / math.pi).exp()).sum(1, True), 2e-2)
     assert d2.argmin(1).flatten().tolist() == want.argmin(1).tolist()
+
+
+def test_printing_stops_short_of_a_huge_formula():
+    lazy = Vi(X)
+    for _ in range(60):
+        lazy = lazy + lazy
+    assert " ...\n" in str(lazy) and len(str(lazy)) < 20_000
+
+
+def test_none_is_no_operand():
+    for action in (lambda: Vi(X).clamp(0, None), lambda: Vi(X) * None):
+        with pytest.raises(TypeError, match="cannot be None"):
+            action()
+
+
+def test_one_array_laid_out_in_two_ways():
+    v = random(2, 1, 3, 1)
+    assert_close(LazyTensor(v) @ v, v[:, 0, None, :, 0] @ v)
+
+
+def test_methods_and_helpers_can_be_sent_to_other_processes():
+    lazy = Vi(X) * Vj(Y)
+    total, exp, ranges = pickle.loads(pickle.dumps([lazy.sum, lazy.exp, pykeops.torch.cluster.cluster_ranges]))
+    assert_close(total(1), X * Y.sum(0))
+    assert_close(exp().sum(1), (X[:, None] * Y).exp().sum(1))
+    assert ranges(torch.tensor([0, 0, 1])).tolist() == [[0, 2], [2, 3]]

@@ -7,7 +7,7 @@ import pykeops
 import pytest
 import torch
 from pykeops.torch import Genred, Vi, Vj
-from support import assert_close, clouds, random
+from support import assert_close, assert_same_derivatives, clouds, dense_gauss, exact, random
 
 import kernfold as kf
 from kernfold.runtime import dispatch
@@ -70,6 +70,17 @@ def test_accumulators_keep_their_meaning(device):
     assert Vj(terms).sum(1).item() != Vj(terms).sum(1, sum_scheme="kahan_scheme").item() == math.fsum(terms[:, 0])
 
 
+@pytest.mark.parametrize("options", [{"dtype_acc": "float64"}, {"sum_scheme": "kahan_scheme"}], ids=str)
+def test_accumulators_hold_for_gradients_and_solves(options, device, launches):
+    x, b = (random(20, 2, seed=seed, dtype=torch.float32, device=device, grad=True) for seed in (0, 1))
+    got = (-Vi(x).sqdist(Vj(x))).exp().solve(b, alpha=1, **options)
+    want = torch.linalg.solve(dense_gauss(x, x) + torch.eye(20), exact(b))
+    assert_same_derivatives(got, want, [x, b])
+    sums = [each for launch in launches if launch.extent.cols == 20 for each in launch.problem.reductions]
+    kinds = {(each.name, each.formulas[0].dtype) for each in sums}
+    assert kinds == {("sum", "float64") if "dtype_acc" in options else ("compensated sum", "float32")}
+
+
 def test_hints_are_accepted():
     hints = {"enable_chunks": False, "use_fast_math": False, "sum_scheme": "direct_sum"}
     assert_close(Genred("x*y*p", ALIASES, axis=1, rec_multVar_highdim=1, **hints)(X, Y, P), WANT)
@@ -118,6 +129,17 @@ def test_out_is_overwritten(device):
     assert pykeops.numpy.Vi(X.numpy()).sum(1, out=buffer) is buffer and np.array_equal(buffer, X)
 
 
+def test_out_may_be_used_again_under_autograd():
+    x, out = X.clone().requires_grad_(), torch.empty_like(X)
+    for _ in range(2):
+        assert_close(torch.autograd.grad((Vi(x) ** 2 * Vj(Y)).sum(1, out=out).sum(), x)[0], 2 * X * Y.sum(0))
+
+
+def test_out_must_hold_every_index():
+    with pytest.raises(ValueError, match="cannot hold each of 300 indices"):
+        Vj(random(300, 1).bfloat16()).argmin(1, out=torch.empty(1, 1).bfloat16())
+
+
 @pytest.fixture
 def asked_gpus(monkeypatch):
     """As if there were GPUs: the CPU stands in, and this lists which were asked for."""
@@ -145,8 +167,19 @@ def test_host_arrays_go_through_the_gpu_that_the_options_choose(asked_gpus, monk
 
 
 def test_a_solve_runs_on_the_chosen_gpu(asked_gpus):
-    (Vi(X) | Vj(X)).solve(X, alpha=1, device_id=1)
+    x = X.numpy()
+    (pykeops.numpy.Vi(x) | pykeops.numpy.Vj(x)).solve(x, alpha=1, device_id=1)
     assert set(asked_gpus) == {1}
+
+
+@pytest.mark.parametrize(("home", "backend"), [("cpu", "auto"), ("cuda", "CPU")])
+def test_a_solve_moves_its_tensors_once(home, backend, gpu, monkeypatch):
+    x, alpha = (each.to(home, copy=True).requires_grad_() for each in (X, P))
+    seen, solve = [], kf.linalg.solve
+    monkeypatch.setattr(kf.linalg, "solve", lambda K, b, *args, **more: seen.append(b) or solve(K, b, *args, **more))
+    got = (Vi(x) | Vj(x)).solve(x, alpha=alpha, eps=1e-13, backend=backend)
+    assert got.device == x.device != seen[0].device
+    assert_same_derivatives(got, torch.linalg.solve(exact(x @ x.T) + exact(alpha) * torch.eye(4), exact(x)), [x, alpha])
 
 
 def test_asking_for_a_gpu_that_is_not_there(monkeypatch):

@@ -8,6 +8,7 @@ from pykeops.torch import Genred, Vi, Vj, cluster
 from support import INF, NAN, assert_close, assert_same_derivatives, clouds, dense_gauss, exact, random
 
 from kernfold.keops._core import ranges as ranges_module
+from kernfold.keops.torch._arrays import ARRAYS
 
 # Out of order and overlapping. Row 6 is in no block, and the block of row 5 has no columns.
 VISITS = {(0, 2): [(5, 8), (0, 2), (1, 3)], (5, 6): [], (2, 5): [(7, 8), (3, 3), (2, 4)]}
@@ -158,3 +159,18 @@ def test_cells_never_collide():
 def test_weights_have_a_floor_in_torch():
     _, centroids, totals = cluster.cluster_ranges_centroids(torch.eye(2), torch.tensor([0, 0]), torch.zeros(2))
     assert centroids.tolist() == [[0.5, 0.5]] and totals.item() == pytest.approx(2e-9)
+
+
+def test_ranges_on_a_gpu_are_read_only_when_they_change(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(ARRAYS, "edits", lambda array: array._version)
+    reads, read = [], ARRAYS.read
+    monkeypatch.setattr(ARRAYS, "read", lambda array: reads.append(1) or read(array))
+    ones, ranges = torch.ones(8, 1, device=device), ranges_of({(0, 1): [(0, 3)]}, device)
+    counts = [(Vi(ones) * Vj(ones)).sum(1, ranges=ranges)[0].item() for _ in range(2)]
+    assert (counts, len(reads)) == ([3, 3], 3)
+    ranges[2][0, 1] = 5
+    assert (Vi(ones) * Vj(ones)).sum(1, ranges=ranges)[0].item() == 5
+    known = {key for key in ranges_module._unread if id(ranges[0]) in key}
+    del ranges
+    assert known and not known & ranges_module._unread.keys()

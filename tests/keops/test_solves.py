@@ -148,3 +148,16 @@ def test_scipy_takes_a_lazy_tensor():
     operator = aslinearoperator(pykeops.numpy.Vi(x) | pykeops.numpy.Vj(y))
     assert_close(operator @ np.eye(5), x @ y.T)
     assert_close(operator.T @ np.arange(4), y @ x.T @ np.arange(4))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_matrix_that_is_not_symmetric_has_exact_derivatives(seed, device):
+    x, b, w = (random(6, 2, seed=3 * seed + at, device=device, grad=True) for at in range(3))
+    got = (gauss(2 * x) * Vi(w[:, :1] + 0.5)).solve(b, alpha=0.5, eps=1e-13)
+    matrix = dense_gauss(2 * x, 2 * x) * exact(w[:, :1] + 0.5) + 0.5 * torch.eye(6)
+    assert_same_derivatives(got, torch.linalg.solve(matrix, exact(b)), [x, b, w], order=2, tolerance=1e-8)
+
+
+def test_one_point():
+    x, b = random(1, 2), random(1, 3)
+    assert_close((LazyTensor(x[:, None]) | LazyTensor(x[None])).solve(LazyTensor(b[:, None])), b / (x @ x.T), 1e-6)

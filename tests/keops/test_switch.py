@@ -90,7 +90,7 @@ def test_the_runner_and_its_children(how, run):
 
 def test_the_runner_finds_modules_as_python_does(run, tmp_path):
     (tmp_path / "folder").mkdir()
-    (tmp_path / "folder" / "__main__.py").write_text("import sys; print(sys.path[0], sys.argv, __name__)")
+    (tmp_path / "folder" / "__main__.py").write_text("import sys; print(sys.path[0], sys.argv, __name__, __builtins__)")
     for target in ("folder", os.path.join("folder", "__main__.py")):
         assert run("-m", "kernfold.keops", target, "1").stdout == run(target, "1").stdout != ""
 

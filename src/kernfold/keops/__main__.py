@@ -1,5 +1,6 @@
 """Run a program with kernfold in the place of pykeops."""
 
+import builtins
 import os
 import pkgutil
 import runpy
@@ -45,6 +46,7 @@ def run(args: list[str]) -> None:
     # The program's module stays `__main__` to the end, for its threads, its exit handlers and its pickles.
     sys.modules["kernfold.keops.__main__"], main = sys.modules["__main__"], ModuleType("__main__")
     sys.modules["__main__"] = main
+    vars(main)["__builtins__"] = builtins
     sys.argv[:] = args[is_module:]
     if is_module:
         runpy._run_module_as_main(args[1])  # type: ignore[attr-defined]

@@ -19,6 +19,9 @@ class Arrays:
     # Whether a lazy tensor may hold integers, which then take the formula's dtype.
     takes_integers: bool
 
+    def __reduce__(self) -> str:
+        return "ARRAYS"
+
     def holds(self, value: object) -> bool:
         return isinstance(value, self.kind)
 
@@ -27,6 +30,10 @@ class Arrays:
 
     def gpu(self, array: Array) -> int:
         raise NotImplementedError
+
+    def reaches_gpus(self) -> bool:
+        """Whether `moved` can put an array on one."""
+        return False
 
     def constant(self, values: Sequence[complex], dtype: str, gpu: int) -> Array:
         """Of shape (1, len(values))."""
@@ -47,6 +54,10 @@ class Arrays:
         """The values of an array or a list, on the host."""
         return np.asarray(array)
 
+    def edits(self, array: Any) -> int | None:
+        """For an array on a GPU, a count that changes whenever its values do, if there is one."""
+        return None
+
     def linked(self, result: Array, arrays: Sequence[Array]) -> Array:
         """The same result, with a gradient of 0 in any of `arrays` that it does not depend on."""
         return result
@@ -59,9 +70,10 @@ class Arrays:
         raise NotImplementedError
 
     def refusal(self, value: object, what: str) -> ValueError:
+        hint = ", or check whether the class comes from the numpy or from the torch module"
         return ValueError(
             f"{what} cannot be a {type(value).__name__} here, where arrays are of type {self.kind.__name__}. "
-            "Convert it, or check whether the class comes from the numpy or from the torch module."
+            f"Convert it{hint * hasattr(value, '__dlpack__')}."
         )
 
 

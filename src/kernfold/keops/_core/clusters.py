@@ -14,6 +14,9 @@ class Clusters:
     def __init__(self, arrays: Arrays) -> None:
         self._arrays, self._xp = arrays, arrays.xp
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Clusters, (self._arrays,)
+
     def _ranks(self, values: Array) -> tuple[Array, int]:
         """The place of each value among the different ones, and their number."""
         different, ranks = self._xp.unique(values, return_inverse=True)

@@ -49,14 +49,14 @@ def _laid(given: Any, variable: Variable) -> Any:
 
 
 def evaluated(nodes: Sequence[Node], points: Points) -> dict[Node, Any]:
-    """The lazy array of each node. Variables of one key and category get the same."""
+    """The lazy array of each node. Variables that lay one array out alike get the same."""
     values: dict[Node, Any] = {}
-    laid: dict[tuple[int, int], Any] = {}
+    laid: dict[tuple[int, int, int], Any] = {}
     for node in nodes:
         if isinstance(node, Number):
             values[node] = node.value
         elif isinstance(node, Variable):
-            if (known := (node.key, node.category)) not in laid:
+            if (known := (node.key, node.category, node.spare_axis)) not in laid:
                 laid[known] = _laid(points[node.key], node)
             values[node] = laid[known]
         else:

@@ -50,8 +50,9 @@ class Options(NamedTuple):
             choices = " or ".join(map(repr, dict.fromkeys((dtype, _WIDER[dtype]))))
             raise ValueError(f"For arrays of {dtype}, dtype_acc must be {choices}, not {self.dtype_acc!r}.")
         is_kahan = self.sum_scheme == "kahan_scheme"
-        is_widened = dtype == "float32" and (asked == "float64" or (is_kahan and reduction != "Sum"))
-        return (("acc_dtype", "float64"),) * is_widened + (("compensated", True),) * (is_kahan and reduction == "Sum")
+        is_compensated = is_kahan and reduction in ("Sum", "Solve")
+        is_widened = dtype == "float32" and (asked == "float64" or is_kahan != is_compensated)
+        return (("acc_dtype", "float64"),) * is_widened + (("compensated", True),) * is_compensated
 
     def chosen_gpu(self, home: int) -> int:
         """Where to compute on arrays that lie at `home`."""

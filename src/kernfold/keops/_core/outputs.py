@@ -28,5 +28,7 @@ def stored(result: Any, out: Array, terms: Terms, name: str) -> Any:
             f"out must have the shape {tuple(values.shape)} and the dtype {values.dtype}, "
             f"not {tuple(out.shape)} and {out.dtype}."
         )
+    if "Arg" in name and out.dtype in arrays.dtypes and terms.shape[-1] > 2 / arrays.xp.finfo(out.dtype).eps + 1:
+        raise ValueError(f"out is of {out.dtype}, which cannot hold each of {terms.shape[-1]} indices. Leave it out.")
     arrays.fill(out, values.reshape(out.shape))
     return out if name == "Sum" and out.dtype == result.dtype else result

@@ -1,5 +1,6 @@
 """A formula as a string."""
 
+import math
 from typing import Any, Final
 
 from kernfold.keops._core.nodes import COMPLEX, PARAMETER, SYMBOLIC, Node, Number, Variable, ordered, rebuilt
@@ -52,16 +53,16 @@ def _pieces(node: Node) -> list[str | Node]:
     return [f"{name}(", *[piece for arg in args for piece in (",", *arg)][1:], ")"]
 
 
-def spelled(root: Node) -> str:
-    """A shared part is written out at each use, so the string can be far longer than the graph."""
+def spelled(root: Node, most_pieces: float = math.inf) -> str:
+    """A shared part is written out at each use, so the whole string can be far longer than the graph."""
     symbols = [node.key for node in ordered([root]) if isinstance(node, Variable) and node.flags & SYMBOLIC]
     positions = {_identity(leaf): at for at, leaf in enumerate(held_leaves(root), max(symbols, default=-1) + 1)}
     pending: list[str | Node] = [*rebuilt([root])]
-    written = []
-    while pending:
+    written: list[str] = []
+    while pending and len(written) < most_pieces:
         piece = pending.pop()
         if isinstance(piece, str) or not piece.args:
             written.append(piece if isinstance(piece, str) else _leaf(piece, positions))
         else:
             pending += reversed(_pieces(piece))
-    return "".join(written)
+    return "".join(written) + " ..." * bool(pending)

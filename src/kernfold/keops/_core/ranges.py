@@ -1,7 +1,8 @@
 """KeOps's block-sparse `ranges`, as pair sets."""
 
 import itertools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, Final
 
@@ -14,6 +15,7 @@ from kernfold.pairs import PairSet
 _NAMES: Final = ("ranges_i", "slices_i", "redranges_j", "ranges_j", "slices_j", "redranges_i")
 # How many columns are gathered at once, beyond those of one block, to visit ranges in the order given.
 _COLUMNS_AT_ONCE: Final = 2**22
+_MOST_KEPT: Final = 8
 
 
 def swap_axes(ranges: Any) -> Any:
@@ -43,8 +45,15 @@ class Restriction:
             np.add.at(changes, ends, step)
         return np.asarray(changes.cumsum()[:-1] == 0)
 
-    def visits(self) -> Iterator[tuple[np.ndarray, PairSet]]:
+    def visits(self) -> Iterable[tuple[np.ndarray, PairSet]]:
         """For some blocks at a time, their columns in the order given, and the pair set within that list."""
+        return self._kept_visits if self._before[-1] <= _COLUMNS_AT_ONCE else self._visits()
+
+    @cached_property
+    def _kept_visits(self) -> list[tuple[np.ndarray, PairSet]]:
+        return [*self._visits()]
+
+    def _visits(self) -> Iterator[tuple[np.ndarray, PairSet]]:
         cuts = np.flatnonzero(np.diff(self._before[:-1] // _COLUMNS_AT_ONCE, prepend=-1, append=-1))
         for first, stop in itertools.pairwise(cuts):
             starts, stops = self._cols[self._starts[first] : self._starts[stop]].T
@@ -57,7 +66,7 @@ class Restriction:
 
 
 # Keyed by content: programs pass the same ranges again and again, and may also change them in place.
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=_MOST_KEPT)
 def _restriction(tables: tuple[bytes, ...], shape: tuple[int, int], names: tuple[str, ...]) -> Restriction:
     rows, ends, cols = (np.frombuffer(table, np.int64) for table in tables)
     rows, cols = rows.reshape(-1, 2), cols.reshape(-1, 2)
@@ -72,14 +81,30 @@ def _restriction(tables: tuple[bytes, ...], shape: tuple[int, int], names: tuple
         raise ValueError(str(error).replace("row_ranges", names[0]).replace("col_ranges", names[2])) from None
 
 
+def _read(given: Sequence[Any], names: tuple[str, ...], shape: tuple[int, int], arrays: Arrays) -> Restriction:
+    tables = [*map(arrays.read, given)]
+    for table, name, tail in zip(tables, names, ((2,), (), (2,)), strict=True):
+        if table.size and (table.dtype.kind not in "iu" or not table.ndim or table.shape[1:] != tail):
+            wanted = "(n, 2)" if tail else "(n,)"
+            raise ValueError(f"{name} must hold integers in the shape {wanted}, not {table.dtype} in {table.shape}.")
+    return _restriction(tuple(table.astype(np.int64, copy=False).tobytes() for table in tables), shape, names)
+
+
+# By the identity and the edits of arrays on a GPU, since reading them waits for it. An entry dies with its arrays.
+_unread: dict[tuple[Any, ...], tuple[Restriction, list[Any]]] = {}
+
+
 def restriction_of(ranges: Any, axis: int, shape: tuple[int, int], arrays: Arrays) -> Restriction:
     """For a reduction along `axis`. `shape` has that axis last."""
     if not isinstance(ranges, tuple | list) or len(ranges) != len(_NAMES):
         raise ValueError(f"ranges must be None, or the six arrays ({', '.join(_NAMES)}).")
-    half = slice(3) if axis else slice(3, 6)
-    tables = [*map(arrays.read, ranges[half])]
-    for table, name, tail in zip(tables, _NAMES[half], ((2,), (), (2,)), strict=True):
-        if table.size and (table.dtype.kind not in "iu" or not table.ndim or table.shape[1:] != tail):
-            wanted = "(n, 2)" if tail else "(n,)"
-            raise ValueError(f"{name} must hold integers in the shape {wanted}, not {table.dtype} in {table.shape}.")
-    return _restriction(tuple(table.astype(np.int64, copy=False).tobytes() for table in tables), shape, _NAMES[half])
+    given, names = (ranges[:3], _NAMES[:3]) if axis else (ranges[3:], _NAMES[3:])
+    key = (shape, *map(id, given), *map(arrays.edits, given))
+    if (known := _unread.get(key)) is None:
+        known = _read(given, names, shape, arrays), []
+        if None not in key:
+            if len(_unread) >= _MOST_KEPT:
+                _unread.clear()
+            known[1].extend(weakref.ref(each, lambda _: _unread.pop(key, None)) for each in given)
+            _unread[key] = known
+    return known[0]

@@ -75,7 +75,7 @@ class _Products:
 
     def __init__(self, terms: Terms, nodes: list[Node], points: Points) -> None:
         self._nodes, self._shape, self._xp = nodes, terms.shape, terms.arrays.xp
-        self._restriction, self._device = terms.restriction, dict(terms.how).get("device")
+        self._restriction, self._how = terms.restriction, dict(terms.how)
         self._unknowns = {node.category: node for node in nodes if isinstance(node, Variable) and is_unknown(node)}
         self._numbers = {key: each for key, each in points.items() if type(each) is float}
         self._keys = [key for key in points if key not in self._numbers]
@@ -99,8 +99,7 @@ class _Products:
                 for category, unknown in self._unknowns.items()
             ]
         image: Array = sum(
-            _kept(lazy, (columns, *self._shape), self._restriction).sum(axis, device=self._device)
-            for lazy, axis in shares
+            _kept(lazy, (columns, *self._shape), self._restriction).sum(axis, **self._how) for lazy, axis in shares
         )
         return xp.moveaxis(image.reshape((columns, *batch, size * formula.dim)), 0, -1)
 
@@ -117,6 +116,9 @@ def solved(terms: Terms, alpha: Any, eps: float) -> Array:
     assert isinstance(rhs, Variable)
     nodes, points, xp = ordered([formula]), terms.points(), arrays.xp
     shift, b = _shift(alpha, arrays), xp.broadcast_to(as_points(points[rhs.key], rhs), (*batch, size, rhs.dim))
+    if not any(map(is_unknown, nodes)) and dict(terms.how).keys() - {"device"}:
+        # The products of a lazy matrix would use the usual accumulator.
+        nodes = ordered([call("Mult", [formula, Variable(UNKNOWN, rhs.dim, COLS)])])
     if not any(map(is_unknown, nodes)):
         kernel = _kept(evaluated(nodes, points)[formula], terms.shape, terms.restriction).sum(-1)
         return _solution(kernel, b, shift, eps, dict(terms.how).get("device"), arrays)
@@ -165,7 +167,8 @@ def _solution(matrix: Any, b: Array, shift: Any, eps: float, device: str | None,
         method = _NEXT_METHOD[info.status]
     if not info.converged and (worst := float(info.residual.max())) > max(eps, xp.finfo(x.dtype).eps ** 0.5):
         warnings.warn(
-            f"The solve ended with a relative residual of {worst:.1e} ({info.status}). Raise alpha, or use float64.",
+            f"The solve ended with a relative residual of {worst:.1e} ({info.status}). If the formula is linear in "
+            "the unknown, raise alpha or use float64.",
             RuntimeWarning,
             stacklevel=6,
         )

@@ -68,23 +68,26 @@ class Task:
             frame, args = bound(arrays, self._symbols, args, frame)
         home = HOST if frame.gpu is None else frame.gpu
         gpu = options.chosen_gpu(home)
-        if gpu == HOST != home:
-            # All inputs become arguments, on the host.
-            inputs = [*[held_input(leaf, arrays, frame) for leaf in held], *args]
-            held, args = (), [each if type(each) is float else arrays.moved(each, HOST) for each in inputs]
+        # A solve would otherwise send all its inputs again for each product.
+        is_moved = gpu != home and (gpu == HOST or (self.name == SOLVE and arrays.reaches_gpus()))
+        if is_moved:
+            # All inputs become arguments, where the work is done.
+            inputs = [*[held_input(leaf, arrays, frame) for leaf in held], *args, options.alpha]
+            *args, alpha = [arrays.moved(each, gpu) if arrays.holds(each) else each for each in inputs]
+            held, options = (), options._replace(alpha=alpha)
         shape = frame.shape if self.axis == COLS else frame.turned().shape
         restriction = None
         if options.ranges is not None:
             restriction = restriction_of(options.ranges, self.axis, (shape[-2], shape[-1]), arrays)
         how = () if options is DEFAULTS else options.accumulation(self.name, frame.dtype)
-        if gpu != HOST == home:
+        if gpu != home and not is_moved:
             how += (("device", f"cuda:{gpu}"),)
         terms = Terms(self._program, held, args, frame, shape, self.k, restriction, how, arrays)
         result = solved(terms, options.alpha, options.eps) if self.name == SOLVE else REDUCTIONS[self.name].run(terms)
         if self._loose:
             inputs = terms.inputs()
             result = _each(result, arrays.linked, [inputs[at] for at in self._loose])
-        if gpu == HOST != home:
+        if is_moved:
             result = _each(result, arrays.moved, home)
         return result if options.out is None else stored(result, options.out, terms, self.name)
 

@@ -24,8 +24,10 @@ class _TorchArrays(Arrays):
         return self.dtypes[torch.get_default_dtype()][0]
 
     def gpu(self, array: Array) -> int:
-        gpu: int = array.get_device()
-        return gpu
+        return array.get_device() if array.is_cuda else HOST
+
+    def reaches_gpus(self) -> bool:
+        return torch.cuda.is_available()
 
     def constant(self, values: Sequence[complex], dtype: str, gpu: int) -> Array:
         # Neither way waits for the device.
@@ -52,6 +54,10 @@ class _TorchArrays(Arrays):
             # Within torch.func, `.numpy()` refuses even a tensor that is not being transformed.
             return np.array(array.tolist()).reshape(array.shape)
 
+    def edits(self, array: Any) -> int | None:
+        # A host tensor may share its memory with NumPy, which does not count.
+        return array._version if self.holds(array) and self.gpu(array) != HOST and not array.is_inference() else None
+
     def linked(self, result: Array, arrays: Sequence[Array]) -> Array:
         if torch.is_grad_enabled() and result.is_floating_point():
             for array in arrays:
@@ -60,7 +66,8 @@ class _TorchArrays(Arrays):
         return result
 
     def fill(self, out: Array, values: Array) -> None:
-        out.copy_(values)
+        # A buffer that is used again must not lead back to the graph of its last call.
+        (out.detach_() if out.grad_fn and not out._is_view() else out).copy_(values)
 
     def segment_sums(self, values: Array, labels: Array, counts: Array) -> Array:
         # Sorted, because a GPU's scattered additions come in any order.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Final, NoReturn
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from kernfold.keops._core.ranges import swap_axes
 from kernfold.keops._core.tasks import Task
 
 _new = object.__new__
+_MOST_PIECES_PRINTED: Final = 2000
 
 
 def as_number(value: object) -> complex | None:
@@ -74,6 +75,12 @@ class Base:
     ranges: Any = None
     backend: str | None = None
 
+    def __init_subclass__(cls) -> None:
+        # Methods that a function has made take their own names, for pickles and for help.
+        for name, method in vars(cls).items():
+            if getattr(method, "__name__", None) == "method":
+                method.__name__, method.__qualname__ = name, f"{cls.__name__}.{name}"
+
     def __init__(self, x: Any = None, axis: int | None = None, is_complex: bool = False) -> None:
         arrays = self._arrays
         if arrays.holds(x):
@@ -116,6 +123,8 @@ class Base:
         return new
 
     def _operand(self, other: Any) -> Any:
+        if other is None:
+            raise TypeError("An operand of a LazyTensor cannot be None. For a bound that is absent, pass an infinity.")
         if not isinstance(other, Base):
             return self._classes[0](other)
         if other._arrays is not self._arrays:
@@ -235,7 +244,7 @@ class Base:
         return tuple(dict.fromkeys((each.key, each.dim, each.category) for each in found))
 
     def __str__(self) -> str:
-        lines = ["KeOps LazyTensor", f"formula: {self.formula}"]
+        lines = ["KeOps LazyTensor", f"formula: {spelled(self._shown, _MOST_PIECES_PRINTED)}"]
         if symbols := self.symbolic_variables:
             lines.append("symbolic variables: " + ", ".join(f"Var{each}" for each in symbols))
         lines.append(f"shape: {self.shape}")

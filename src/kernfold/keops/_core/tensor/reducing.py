@@ -137,6 +137,8 @@ class GenericLazyTensor(Algebra):
                 "The LazyTensor must be a scalar for each pair, and the array must have an axis."
             )
         values, frame = self._points(v if rank > 1 else v[:, None], COLS)
+        if self._frame.cols not in (None, frame.cols):
+            raise ValueError(f"Cannot take the matrix product of shapes {self.shape} and {tuple(v.shape)}.")
         node = Node(_MULT, (self._node, values), (), values.dim, self._node.flags | values.flags)
         result = self._with(node, frames.joined(self._frame, frame))._done("Sum", [node], COLS, None, kwargs, True)
         return result if rank > 1 or isinstance(result, GenericLazyTensor) else result[..., 0]
@@ -164,6 +166,9 @@ class GenericLazyTensor(Algebra):
         if is_array and other.ndim:
             other = self._with(*self._points(other[:, None] if is_vector else other, ROWS))
         joint, (rhs,) = self._joined([other])
+        if isinstance(rhs, Variable) and rhs.spare_axis and rhs.category == PARAMETER and joint._frame.shape[-1] == 1:
+            # One point looks like a parameter.
+            rhs = Variable(rhs.source, rhs.dim, ROWS, rhs.flags, rhs.spare_axis)
         if not isinstance(rhs, Variable) or rhs.category == PARAMETER:
             raise ValueError("The right-hand side must be an array of shape (M, E), or a variable indexed by i or j.")
         if var is None:
