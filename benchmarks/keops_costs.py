@@ -18,7 +18,7 @@ from timing import hardware
 import kernfold as kf
 from kernfold import keops
 from kernfold.keops.numpy import LazyTensor as NumpyLazyTensor
-from kernfold.keops.torch import Genred, LazyTensor
+from kernfold.keops.torch import Genred, LazyTensor, Vi, Vj
 
 MOST_MICROSECONDS_A_CALL, MOST_SECONDS_A_KERNEL = 30, 0.3
 WORKFLOWS = Path(__file__).parent.parent / "tests" / "keops" / "test_workflows.py"
@@ -33,22 +33,25 @@ def small_calls(device):
 
     def both(work, inputs=(x, y, b), lazy=LazyTensor, other_work=None):
         x, y, b = inputs
+        points = (lambda: lazy(x[:, None]) - lazy(y[None])) if lazy else lambda: Vi(x) - Vj(y)
         return (
             lambda: work(((kf.rows(x) - kf.cols(y)) ** 2).sum(-1), b),
-            lambda: (other_work or work)(((lazy(x[:, None]) - lazy(y[None])) ** 2).sum(-1), b),
+            lambda: (other_work or work)((points() ** 2).sum(-1), b),
         )
 
     def product(d2, b):
         return gaussian(d2) @ b
+
+    def gradients(d2, b):
+        return torch.autograd.grad(product(d2, b).sum(), tracked)
 
     calls = {
         "Gaussian product": both(product),
         "Matern 5/2 product": both(lambda d2, b: KERNELS["Matern 5/2"](d2) @ b),
         "log-sum-exp": both(lambda d2, b: (-d2 / 0.5).logsumexp(1)),
         "k-NN": both(lambda d2, b: d2.kmin(10, 1)[1], other_work=lambda d2, b: d2.argKmin(10, 1)),
-        "Gaussian product and gradients": both(
-            lambda d2, b: torch.autograd.grad(product(d2, b).sum(), tracked), tracked
-        ),
+        # The views `x[:, None]` and `y[None]` would add torch's own time for two more steps of the backward pass.
+        "Gaussian product and gradients, by Vi and Vj": both(gradients, tracked, lazy=None),
         "Gaussian product by Genred": (both(product)[0], lambda: genred(x, y, b)),
     }
     return calls | ({"Gaussian product in NumPy": both(product, host, NumpyLazyTensor)} if device == "cpu" else {})

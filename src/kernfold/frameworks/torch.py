@@ -102,7 +102,7 @@ class _TorchPlace(Place):
         return _common_dtype(first, second)
 
     def converted(self, array: Any, dtype: str) -> Any:
-        return array.to(_DTYPES[dtype])
+        return array if array.dtype is _DTYPES[dtype] else array.to(_DTYPES[dtype])
 
     def as_real(self, array: Any) -> Any:
         return torch.view_as_real(array.resolve_conj().resolve_neg())

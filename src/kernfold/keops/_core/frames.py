@@ -60,6 +60,7 @@ def joined(first: Frame, second: Frame) -> Frame:
     )
 
 
+@lru_cache(maxsize=1024)
 def along(category: int, batch: Shape, points: int, dtype: str | None, gpu: int) -> Frame:
     return Frame(batch, points if category == ROWS else None, points if category == COLS else None, dtype, gpu)
 

@@ -13,7 +13,7 @@ from kernfold.keops._core.options import DEFAULTS, Options
 from kernfold.keops._core.outputs import stored
 from kernfold.keops._core.parser import nearest
 from kernfold.keops._core.ranges import restriction_of
-from kernfold.keops._core.reductions import REDUCTIONS
+from kernfold.keops._core.reductions import REDUCTIONS, Reduction
 from kernfold.keops._core.solving import is_unknown, scalar_kernel, solved
 from kernfold.keops._core.templates import FIRST_HELD, outline, template
 from kernfold.keops._core.terms import Program, Terms
@@ -22,14 +22,18 @@ SOLVE: Final = "Solve"
 _MOST_TASKS: Final = 512
 
 
-def with_options(options: Options, given: Mapping[str, Any], name: str) -> Options:
-    if name != SOLVE and name not in REDUCTIONS:
+def _reduction(name: str) -> Reduction:
+    if name not in REDUCTIONS:
         raise ValueError(f"Unknown reduction {name!r}. The nearest known one is {nearest(str(name), [*REDUCTIONS])!r}.")
-    return options.changed(given, name == SOLVE, name == SOLVE or REDUCTIONS[name].is_sum) if given else options
+    return REDUCTIONS[name]
+
+
+def with_options(options: Options, given: Mapping[str, Any], name: str) -> Options:
+    return options.changed(given, name == SOLVE, name == SOLVE or _reduction(name).is_sum)
 
 
 def _check(name: str, roots: Sequence[Node], k: Any) -> None:
-    reduction, has_weight = REDUCTIONS[name], len(roots) > 1
+    reduction, has_weight = _reduction(name), len(roots) > 1
     if reduction.is_of_exponentials and roots[0].dim != 1:
         raise ValueError(f"{name} takes a scalar formula, not one of size {roots[0].dim}. Sum its entries first.")
     if has_weight != reduction.needs_weight and not (has_weight and reduction.is_of_exponentials):
@@ -103,10 +107,11 @@ def task_for(
     name: str, roots: Sequence[Node], axis: int, k: Any = None, declared: Sequence[Variable] = ()
 ) -> tuple[Task, list[Node]]:
     """The task, which graphs of one outline share, and the leaves that hold its inputs."""
-    if k is not None and not hasattr(k, "__index__"):
-        raise ValueError(f"K (opt_arg) must be an integer, not {k!r}.")
+    if k is not None:
+        if not hasattr(k, "__index__"):
+            raise ValueError(f"K (opt_arg) must be an integer, not {k!r}.")
+        k = operator.index(k)
     shape, held = outline(roots)
-    k = None if k is None else operator.index(k)
     if (task := _tasks.get(key := (name, axis, k, len(roots), *shape, *declared))) is None:
         if len(_tasks) >= _MOST_TASKS:
             _tasks.clear()

@@ -104,7 +104,7 @@ class GenericLazyTensor(Algebra):
         options = self._options
         if self.ranges is not None or self.backend is not None:
             options = options._replace(ranges=self.ranges, backend=self.backend or "auto")
-        return with_options(options, given, name)
+        return with_options(options, given, name) if given else options
 
     def _done(self, name: str, roots: list[Node], axis: int, k: Any, given: Mapping[str, Any], call: bool) -> Any:
         options = self._chosen(given, name)
@@ -145,10 +145,10 @@ class GenericLazyTensor(Algebra):
 
     def _points(self, array: Array, category: int) -> tuple[Variable, Frame]:
         """For an array of shape (batch axes, points, size)."""
-        arrays, (*batch, points, dim) = self._arrays, array.shape
+        arrays, shape = self._arrays, tuple(array.shape)
         dtype, has_parts = arrays.dtypes.get(array.dtype) or self._integers(array)
-        frame = frames.along(category, tuple(batch), points, dtype, arrays.gpu(array))
-        return Variable(array, dim, category, COMPLEX * has_parts), frame
+        frame = frames.along(category, shape[:-2], shape[-2], dtype, arrays.gpu(array))
+        return Variable(array, shape[-1], category, COMPLEX * has_parts), frame
 
     def matvec(self, v: Array) -> Any:
         return self @ v
