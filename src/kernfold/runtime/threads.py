@@ -12,13 +12,13 @@ import numpy as np
 
 from kernfold.runtime.cores import get_num_threads
 from kernfold.schedule.arguments import with_scratch
+from kernfold.schedule.ir import CACHE_LINE
 
 # In vector instructions: the work that pays for waking a thread, and the work between two looks at Ctrl-C.
 _WORK_PER_THREAD: Final = 500_000
 _WORK_PER_TURN: Final = 100_000_000
 # Neighbouring tasks share cache lines, so they are best left to one thread, while there are enough runs for all.
 _FEWEST_RUNS: Final = 64
-_CACHE_LINE: Final = 64
 
 Entry = Callable[[bytes, int, int, int, int], None]
 
@@ -47,8 +47,8 @@ def _own_arguments(arguments: bytes, tasks: int, scratch_bytes: int) -> tuple[by
     """One thread's arguments, and the scratch memory that they point to."""
     if not scratch_bytes:
         return arguments, None
-    scratch = np.empty(scratch_bytes + _CACHE_LINE, np.uint8)
-    return with_scratch(arguments, (scratch.ctypes.data + _CACHE_LINE - 1) & -_CACHE_LINE, tasks), scratch
+    scratch = np.empty(scratch_bytes + CACHE_LINE, np.uint8)
+    return with_scratch(arguments, (scratch.ctypes.data + CACHE_LINE - 1) & -CACHE_LINE, tasks), scratch
 
 
 def run_tasks(

@@ -18,6 +18,7 @@ from kernfold.formula.node import COMPARISONS
 SMALL_INTEGERS: Final = frozenset({"int8", "uint8", "int16", "uint16"})
 # The widest load of one lane.
 GROUP_BYTES: Final = 16
+CACHE_LINE: Final = 64
 
 Built = TypeVar("Built")
 

@@ -10,11 +10,10 @@ from kernfold.formula.dtypes import BOOL, INT64, ITEMSIZE
 from kernfold.formula.node import COL, ROW, Axes
 from kernfold.problem.problem import Problem
 from kernfold.schedule.arguments import ArgumentLayout
-from kernfold.schedule.ir import Builder, Value
+from kernfold.schedule.ir import CACHE_LINE, Builder, Value
 from kernfold.schedule.plan import Schedule
 from kernfold.schedule.storage import pointer_dtype
 
-_CACHE_LINE: Final = 64
 _MOST_PREFETCHED_LINES: Final = 8
 
 
@@ -128,7 +127,7 @@ class Task:
         pair = self.pair_at((position + self.schedule.prefetched).at_most(self.stop - 1))
         for slot, axes in dict.fromkeys(leaf.attr[:2] for leaf in self._problem.leaves if leaf.attr[1] == (COL,)):
             leaf = self._problem.operands[slot]
-            point, per_line = self.point(slot, axes, leaf.size, pair), _CACHE_LINE // ITEMSIZE[leaf.dtype]
+            point, per_line = self.point(slot, axes, leaf.size, pair), CACHE_LINE // ITEMSIZE[leaf.dtype]
             for component in range(0, leaf.size, per_line)[:_MOST_PREFETCHED_LINES]:
                 self.builder.perform("prefetch", point, attr=component)
 

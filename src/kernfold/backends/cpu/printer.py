@@ -10,7 +10,18 @@ from kernfold.backends.cpu import helpers
 from kernfold.backends.cpu.helpers import ELEMENT, MANGLED, STORED
 from kernfold.backends.cpu.target import CpuTarget
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOATS, ITEMSIZE
-from kernfold.schedule.ir import SMALL_INTEGERS, Do, Kernel, Loop, Ref, Statement, Subroutine, When, statements
+from kernfold.schedule.ir import (
+    CACHE_LINE,
+    SMALL_INTEGERS,
+    Do,
+    Kernel,
+    Loop,
+    Ref,
+    Statement,
+    Subroutine,
+    When,
+    statements,
+)
 
 _FLOAT_BINARY: Final = {
     "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv",
@@ -108,8 +119,7 @@ class _Function:
                 self._when(statement)
             elif statement.op == "prefetch":
                 for address in self._lane_addresses(statement):
-                    for_reading = [("ptr", address), ("i32", "0"), ("i32", "3"), ("i32", "1")]
-                    self._lines.append(self._call("void", "llvm.prefetch.p0", for_reading))
+                    self._prefetch(address, locality=3)
             elif statement.result is None:
                 self._lines.append(self._effect(statement))
             elif statement.op == "gather_group":
@@ -170,6 +180,10 @@ class _Function:
                 start = self._temporary(f"extractelement {self._typed(pointer, True)}, i32 {lane}")
             yield self._temporary(f"getelementptr {STORED[pointer.dtype[1:]]}, ptr {start}, i64 {do.attr}")
 
+    def _prefetch(self, address: str, locality: int) -> None:
+        for_reading = [("ptr", address), ("i32", "0"), ("i32", str(locality)), ("i32", "1")]
+        self._lines.append(self._call("void", "llvm.prefetch.p0", for_reading))
+
     def _gather(self, do: Do) -> str:
         """Lane by lane, which is faster than the gather instructions of AMD's processors and of many of Intel's."""
         element, vector = STORED[do.args[0].dtype[1:]], "poison"
@@ -199,12 +213,10 @@ class _Function:
         stored, values = f"<{self._lanes} x {STORED[value.dtype]}>", self._name(value, True)
         if value.dtype == BOOL:
             values = self._temporary(f"zext {self._typed(value, True)} to {stored}")
-        args = [
-            (stored, values),
-            ("ptr", self._address(do)),
-            ("i32", "1"),
-            self._typed(mask, True).rpartition(" ")[::2],
-        ]
+        address = self._address(do)
+        # The next rows go to the next line. Each column is a stream of its own, which is too many for the hardware.
+        self._prefetch(self._temporary(f"getelementptr i8, ptr {address}, i64 {CACHE_LINE}"), locality=2)
+        args = [(stored, values), ("ptr", address), ("i32", "1"), self._typed(mask, True).rpartition(" ")[::2]]
         return self._call("void", f"llvm.masked.store.v{self._lanes}{MANGLED[value.dtype]}.p0", args)
 
     def _load(self, do: Do, result: Ref) -> str:
