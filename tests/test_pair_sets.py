@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import time
 import tracemalloc
 import weakref
@@ -248,7 +249,10 @@ def test_the_cpu_writes_a_band_by_vectors_and_prefetches_unsorted_segments(launc
         assert_close(lazy_sqdist(x, y).on(case.pairs).values(), dense_sqdist(x, y)[case.rows, case.cols])
     band, segments = (launch.source() for launch in launches)
     assert "llvm.masked.store" in band and "scatter" not in band
-    assert "llvm.prefetch" in segments and "llvm.prefetch" not in band
+    # Locality 2 asks for the next line of the result, and 3 for scattered columns.
+    localities = re.compile(r"call void @llvm\.prefetch\.p0\(ptr \S+, i32 0, i32 (\d)")
+    assert localities.findall(band) == ["2"] * band.count("call void @llvm.masked.store")
+    assert "3" in localities.findall(segments)
 
 
 def test_threads_change_no_bit():
