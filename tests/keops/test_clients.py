@@ -46,7 +46,7 @@ def test_gpytorch(name, options, batch, device, launches):
     def product_and_gradients(kernels):
         kernel = getattr(kernels, f"{name}Kernel")(ard_num_dims=2, batch_shape=torch.Size(batch), **options)
         kernel = kernel.to(device, torch.float64)
-        kernel.lengthscale = torch.tensor([0.4, 0.7])
+        kernel.lengthscale = torch.tensor([0.4, 0.7], device=device)
         with gpytorch.settings.max_cholesky_size(0):
             result = kernel(x, y) @ v
             return result, *torch.autograd.grad(result.square().sum(), [x, y, v, *kernel.parameters()])
