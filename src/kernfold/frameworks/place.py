@@ -12,6 +12,7 @@ from kernfold.frameworks.implicit import Implicit
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.dispatch import launch_for
 from kernfold.runtime.launch import Launch
+from kernfold.runtime.pruning import settings
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tools import HOST, Table, Tools
 
@@ -136,7 +137,7 @@ class Place:
         return None
 
     def implicit(self, rule: Implicit, arrays: Sequence[Any]) -> Sequence[Any]:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), settings.Using(settings.current().for_iteration()):
             return rule.forward(arrays)
 
     def pull_back(self, function: Callable[..., Any], arrays: Sequence[Any], cotangent: Any) -> Sequence[Any]:

@@ -14,6 +14,7 @@ from kernfold.frameworks.totals import total_to_shape
 from kernfold.problem.gradient import gradient_passes
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.tangent import tangent_pass
+from kernfold.runtime.pruning.settings import Settings, Using, current
 from kernfold.sparse.source import Pairs
 
 # `is_grads_batched` and `vectorize=True` use an older vmap than torch.func, which knows no custom rules.
@@ -29,6 +30,7 @@ class Call:
     extent: Extent
     gpu: int | None
     pairs: Pairs | None
+    pruning: Settings
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
         return self.place.launch(self.problem, self.extent, self.gpu, self.pairs).run(operands, self.place)
@@ -60,6 +62,15 @@ def _recall(ctx: Any) -> list[Any]:
 
 def _gradients(ctx: Any, sources: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
     """`sources` holds the operands, the results, then their cotangents."""
+    with Using(pruning := ctx.call.pruning):
+        gradients = _passes_back(ctx, sources)
+    # The orders go when the saved tensors do.
+    if pruning.memo.orders and not torch._C._autograd._get_current_graph_task_keep_graph():
+        pruning.memo.orders.clear()
+    return gradients
+
+
+def _passes_back(ctx: Any, sources: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
     call, needed = ctx.call, ctx.needs_input_grad[1:]
     place, problem, extent, gpu = call.place, call.problem, call.extent, call.gpu
     wanted = tuple(slot for slot in problem.array_slots if needed[slot])
@@ -193,7 +204,7 @@ def fold(
         raise NotImplementedError("torch.jit.trace cannot trace a lazy reduction. Call the function as it is.")
     arrays = [operands[slot] for slot in problem.array_slots]
     if any(map(_is_batched_the_old_way, arrays)):
-        return _fold_old_batch(Call(place, problem, extent, gpu, pairs), operands)
+        return _fold_old_batch(Call(place, problem, extent, gpu, pairs, current()), operands)
     function: Any = _Fold
     if torch._C._are_functorch_transforms_active() or (
         forward_ad._current_level >= 0 and any(map(_has_tangent, arrays))
@@ -201,7 +212,8 @@ def fold(
         function = _TransformedFold
     elif not (torch.is_grad_enabled() and any([array.requires_grad for array in arrays])):  # noqa: C419
         return place.launch(problem, extent, gpu, pairs).run(operands, place)
-    results = function.apply(Call(place, problem.with_residuals, extent, gpu, pairs), *operands)
+    with Using(pruning := current().for_derivatives()):
+        results = function.apply(Call(place, problem.with_residuals, extent, gpu, pairs, pruning), *operands)
     returned = [results[position] for position in problem.places_among_residuals]
     for position in problem.values_read_back:
         # The user may change it in place.

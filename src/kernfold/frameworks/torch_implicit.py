@@ -8,17 +8,19 @@ from torch._C import _functorch
 
 from kernfold.frameworks.implicit import Implicit
 from kernfold.frameworks.torch_autograd import unwrapped
+from kernfold.runtime.pruning.settings import Settings, Using, current
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(rule: Implicit, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with torch.autocast(arrays[0].device.type, enabled=False):
+        with torch.autocast(arrays[0].device.type, enabled=False), Using(current().for_iteration()):
             return tuple(rule.forward([unwrapped(array).detach() for array in arrays]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         ctx.rule, *arrays = inputs
+        ctx.pruning = Settings(*current()[:2])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*[None] * ctx.rule.unread, *arrays[ctx.rule.unread :], *output)
 
@@ -28,7 +30,7 @@ class _Function(torch.autograd.Function):
         arrays, results = saved[: len(wanted)], saved[len(wanted) :]
         if all(each is None for each in cotangents):
             return (None,) * (1 + len(wanted))
-        with torch.autocast(results[0].device.type, enabled=False):
+        with torch.autocast(results[0].device.type, enabled=False), Using(ctx.pruning):
             return None, *ctx.rule.backward(arrays, results, [*map(unwrapped, cotangents)], wanted)
 
     @staticmethod

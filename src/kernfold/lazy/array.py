@@ -16,6 +16,7 @@ from kernfold.lazy.operators import unwrap
 from kernfold.lazy.restriction import described
 from kernfold.lazy.terms import Term
 from kernfold.lazy.values import delivered, dense, listed, pair_indices, pairs_of
+from kernfold.runtime.pruning.settings import Prune, Using, changed
 from kernfold.sparse.source import Pairs
 
 if TYPE_CHECKING:
@@ -58,11 +59,19 @@ def _reduction(name: str, doc: str) -> Callable[..., Any]:
                 keepdim = more[0]
             else:
                 options["dtype"] = more[0]
-        chosen = checked_options(name, options) if options else None
-        return wrap(reduce.reduce(self._term, name, either_axis(axis, dim), keepdims or keepdim, chosen))
+        axis, keepdims = either_axis(axis, dim), keepdims or keepdim
+        if not options:
+            return wrap(reduce.reduce(self._term, name, axis, keepdims, None))
+        with pruning_of(options):
+            return wrap(reduce.reduce(self._term, name, axis, keepdims, checked_options(name, options)))
 
     method.__name__, method.__doc__ = name, doc
     return method
+
+
+def pruning_of(options: dict[str, Any]) -> Using:
+    """Takes `prune` and `rtol` out of the options."""
+    return Using(changed(options.pop("prune", None), options.pop("rtol", None)))
 
 
 def checked_options(name: str, given: Mapping[str, Any]) -> Options:
@@ -86,9 +95,9 @@ class LazyArray(DenseMethods):
     It behaves as the dense array would, but nothing is computed until a pair axis is reduced. Start one with
     `kf.rows` or `kf.cols`.
 
-    Reductions take `axis` (or `dim`), which is one axis, several, or None for all; `keepdims` (or `keepdim`); and
-    `device="cuda"` to send host arrays through the GPU. They stay lazy over trailing axes, and give an array once a
-    pair axis is among the axes.
+    Reductions take `axis` (or `dim`), which is one axis, several, or None for all; `keepdims` (or `keepdim`);
+    `device="cuda"` to send host arrays through the GPU; and `prune` and `rtol`, as `kf.pruning` does. They stay lazy
+    over trailing axes, and give an array once a pair axis is among the axes.
     """
 
     __slots__ = ()
@@ -250,17 +259,23 @@ class LazyArray(DenseMethods):
     argmin = _reduction("argmin", "The int64 index of the first smallest value or NaN; flat over several axes.")
     argmax = _reduction("argmax", "The int64 index of the first largest value or NaN; flat over several axes.")
 
-    def kmin(self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None) -> tuple[Array, Array]:
+    def kmin(
+        self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None, prune: Prune | None = None
+    ) -> tuple[Array, Array]:
         """The `k` smallest values along a pair axis, which gets length `k`, and their int64 indices.
 
         They ascend; ties go to the lowest index, and NaN comes last, as in a stable sort. Both pair axes at once
         become one axis, with the flat indices `i * N + j`.
         """
-        return reduce.k_extrema(self._term, "kmin", k, either_axis(axis, dim), device)
+        with Using(changed(prune, None)):
+            return reduce.k_extrema(self._term, "kmin", k, either_axis(axis, dim), device)
 
-    def kmax(self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None) -> tuple[Array, Array]:
+    def kmax(
+        self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None, prune: Prune | None = None
+    ) -> tuple[Array, Array]:
         """As `kmin`, for the `k` largest values. They descend, and NaN comes first."""
-        return reduce.k_extrema(self._term, "kmax", k, either_axis(axis, dim), device)
+        with Using(changed(prune, None)):
+            return reduce.k_extrema(self._term, "kmax", k, either_axis(axis, dim), device)
 
     def reduce(
         self,
@@ -278,10 +293,10 @@ class LazyArray(DenseMethods):
         """
         if isinstance(names, str) or not names:
             raise TypeError(f"reduce takes a list of reductions, such as ['min', 'sum'], not {names!r}.")
-        chosen = checked_options("reduce", options)
-        return tuple(
-            map(wrap, reduce.reduce_each(self._term, names, either_axis(axis, dim), keepdims or keepdim, chosen))
-        )
+        with pruning_of(options):
+            chosen = checked_options("reduce", options)
+            results = reduce.reduce_each(self._term, names, either_axis(axis, dim), keepdims or keepdim, chosen)
+        return tuple(map(wrap, results))
 
     def norm(
         self,
@@ -308,14 +323,23 @@ class LazyArray(DenseMethods):
     logdet = _matrix_function("logdet", "The logarithm of `det`, without overflow. It is NaN where `det` is negative.")
     cholesky = _matrix_function("cholesky", "The lower Cholesky factor. It is NaN unless that exists.")
 
-    def matmul(self, other: Any, *, device: object = None, acc_dtype: Any = None) -> Any:
+    def matmul(
+        self,
+        other: Any,
+        *,
+        device: object = None,
+        acc_dtype: Any = None,
+        prune: Prune | None = None,
+        rtol: float | None = None,
+    ) -> Any:
         """`self @ other`. Over the pair axes it is an array, or a `kf.linalg.Operator` if both are lazy.
 
         Over trailing axes it is a lazy product within each pair.
         """
-        return wrap(linear.matmul(self._term, unwrap(other), device, acc_dtype))
+        return wrap(linear.pruned_matmul(self._term, unwrap(other), device, acc_dtype, prune, rtol))
 
-    __matmul__ = matmul
+    def __matmul__(self, other: Any) -> Any:
+        return wrap(linear.matmul(self._term, unwrap(other)))
 
     def matvec(self, vectors: Array) -> Array:
         """`self @ vectors`. With `rmatvec`, it lets `scipy.sparse.linalg.aslinearoperator` take the array."""

@@ -12,6 +12,7 @@ from kernfold.lazy.array import Array, LazyArray, either_axis, wrap
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import whole_number
 from kernfold.lazy.operators import unwrap
+from kernfold.runtime.pruning.settings import Prune, Using, changed
 
 __all__ = [
     "all",
@@ -201,15 +202,32 @@ def take_along_axis(source: Any, indices: Any, axis: int = -1) -> Any:
     return wrap(indexing.take_along_axis(source, indices, axis))
 
 
-def matmul(left: Any, right: Any, *, device: object = None, acc_dtype: Any = None) -> Any:
-    """`left @ right`, with a choice of device and of accumulator."""
+def matmul(
+    left: Any,
+    right: Any,
+    *,
+    device: object = None,
+    acc_dtype: Any = None,
+    prune: Prune | None = None,
+    rtol: float | None = None,
+) -> Any:
+    """`left @ right`, with a choice of device, of accumulator and of pruning."""
     left, right = _unwrapped("matmul", left, right)
-    return wrap(linear.matmul(left, right, device, acc_dtype))
+    return wrap(linear.pruned_matmul(left, right, device, acc_dtype, prune, rtol))
 
 
-def einsum(subscripts: str, *operands: Any, dtype: Any = None, acc_dtype: Any = None, device: object = None) -> Any:
+def einsum(
+    subscripts: str,
+    *operands: Any,
+    dtype: Any = None,
+    acc_dtype: Any = None,
+    device: object = None,
+    prune: Prune | None = None,
+    rtol: float | None = None,
+) -> Any:
     """As in dense code: each axis has a letter, or lies under `...`. It is lazy if the output has both pair axes."""
-    return wrap(contractions.einsum(subscripts, _unwrapped("einsum", *operands), Options(device, dtype, acc_dtype)))
+    with Using(changed(prune, rtol)):
+        return wrap(contractions.einsum(subscripts, _unwrapped("einsum", *operands), Options(device, dtype, acc_dtype)))
 
 
 def solve(a: Any, b: Any) -> LazyArray:

@@ -21,6 +21,7 @@ from kernfold.lazy.reduce import reduce as reduce_term
 from kernfold.lazy.selection import Positions, picked
 from kernfold.lazy.terms import Term
 from kernfold.lazy.values import dense
+from kernfold.runtime.pruning.settings import Prune, Using, changed
 
 Array = Any
 Change = Callable[[Array], Array]
@@ -203,6 +204,16 @@ def matmul(left: Any, right: Any, device: object = None, acc_dtype: Any = None) 
                 raise TypeError("A product of lazy matrices runs nothing yet. Pass device= when you apply it.")
             return Product(as_operator(left), as_operator(right))
     return products.matmul(left, right, device, acc_dtype)
+
+
+def pruned_matmul(
+    left: Any, right: Any, device: object, acc_dtype: Any, prune: Prune | None, rtol: float | None
+) -> Any:
+    with Using(changed(prune, rtol)):
+        result = matmul(left, right, device, acc_dtype)
+    if isinstance(result, Operator) and (prune is not None or rtol is not None):
+        raise TypeError("A product of lazy matrices runs nothing yet. Apply it within kf.pruning(...).")
+    return result
 
 
 class Formula(Operator):

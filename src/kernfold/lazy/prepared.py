@@ -14,6 +14,7 @@ from kernfold.lazy.jobs import Options
 from kernfold.lazy.operators import unwrap
 from kernfold.lazy.stand_in import StandIn, revealed
 from kernfold.lazy.terms import Term
+from kernfold.runtime.pruning.settings import changed, pruning
 
 _MOST_PLANS: Final = 64
 
@@ -89,6 +90,7 @@ def prepare(
     names = (reduction,) if isinstance(reduction, str) else tuple(reduction)
     if "prod" in names or "weights" in options or type(axis) is not int:
         raise ValueError("prepare takes one pair axis, and any reduction but prod. Return weights from the function.")
+    prune, rtol = options.pop("prune", None), options.pop("rtol", None)
     chosen = checked_options("prepare", options)
     plans: dict[tuple[ArrayInfo | None, ...], _Plan] = {}
 
@@ -103,4 +105,7 @@ def prepare(
         results = plan.run(inputs)
         return results[0] if is_one else tuple(results)
 
-    return prepared
+    if prune is None and rtol is None:
+        return prepared
+    changed(prune, rtol)
+    return pruning(prune, rtol=rtol)(prepared)

@@ -11,6 +11,7 @@ from kernfold.formula import node as graph
 from kernfold.formula.dtypes import FLOATS, INT64, LARGEST
 from kernfold.formula.node import COL, PAIR, ROW, Axes, Node, Shape, apply
 from kernfold.formula.reverse import Seed
+from kernfold.formula.scalars import is_wide
 
 Named = Mapping[str, Node]
 
@@ -269,21 +270,31 @@ class SoftmaxSum(LogSumExp):
 class Selection(Reduction):
     """A reduction that picks pairs. The cotangent goes to the pairs picked and to no other.
 
-    If a row `repeats` columns, a pair is known by its place in the pair set.
+    If a row `repeats` columns, a pair is known by its place in the pair set. "limit" is the worst score picked.
     """
 
     repeats: bool = field(default=False, kw_only=True)
 
     exact = True
+    largest_wins: ClassVar[bool] = False
 
     @property
     def residuals(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("pair",) if self.repeats else ("index",)
+        if self.repeats:
+            return ("pair",)
+        (score,) = self.formulas
+        may_be_pruned = score.dtype in FLOATS and score.depends == PAIR and not any(map(is_wide, graph.walk([score])))
+        return ("index", "limit") if may_be_pruned else ("index",)
 
     def _picked(self, results: Named, index_dtype: str) -> Node:
         if self.repeats:
             return apply("eq", results["pair"], graph.index(PAIR))
-        return apply("eq", graph.cast(results["index"], index_dtype), graph.cast(graph.index(COL), index_dtype))
+        picked = apply("eq", graph.cast(results["index"], index_dtype), graph.cast(graph.index(COL), index_dtype))
+        if "limit" not in results:
+            return picked
+        # This changes nothing, but unlike an index it can be ruled out for a whole tile.
+        better, worse = (self.formulas[0], results["limit"])[:: 1 if self.largest_wins else -1]
+        return apply("and", picked, apply("not", apply("lt", better, worse)))
 
     @property
     def result_shape(self) -> Shape:
@@ -291,7 +302,9 @@ class Selection(Reduction):
 
     def offers(self) -> dict[str, Result]:
         position = Result(self.result_shape, INT64, differentiable=False)
-        return {"value": Result(self.result_shape, self.formulas[0].dtype), "index": position, "pair": position}
+        (score,) = self.formulas
+        limit = Result(score.shape, score.dtype, differentiable=False)
+        return {"value": Result(self.result_shape, score.dtype), "index": position, "pair": position, "limit": limit}
 
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         (score,) = self.formulas
@@ -309,6 +322,7 @@ class Min(Selection):
 
 class Max(Selection):
     name = "max"
+    largest_wins = True
 
 
 @dataclass(frozen=True)
@@ -328,6 +342,8 @@ class KMin(Selection):
 
 class KMax(KMin):
     """The `k` largest values in descending order, NaN first."""
+
+    largest_wins = True
 
     @property
     def name(self) -> str:

@@ -1,19 +1,24 @@
 """Launches on the CPU."""
 
+import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
+
 from kernfold.backends.cpu import jit, maths, printer
 from kernfold.backends.cpu.target import CpuTarget, host_target
+from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
-from kernfold.runtime.steps import Route
+from kernfold.runtime.steps import Ready, Route
 from kernfold.runtime.threads import Entry, run_tasks, threads_for
 from kernfold.schedule.ir import Kernel
-from kernfold.schedule.nest import Program, build_program
+from kernfold.schedule.nest import Program
 from kernfold.schedule.plan import Schedule
+from kernfold.schedule.programs import build_program
 
 
 def generate(problem: Problem, schedule: Schedule, target: CpuTarget) -> tuple[Program, str]:
@@ -43,15 +48,18 @@ class CpuLaunch(Launch):
         super().__init__(problem, extent, self._target.unit, route)
 
     def describe_device(self) -> str:
-        threads = threads_for(*self.steps()[0][0][:2])
+        threads = threads_for(*self.first_step[:2])
         return f"CPU ({self._target}), {f'{threads} threads' if threads > 1 else 'in the calling thread'}"
 
-    def source(self) -> str:
-        return generate(self.problem, self.plan.schedule, self._target)[1]
+    def source(self, schedule: Schedule | None = None) -> str:
+        return generate(self.problem, schedule or self.plan.schedule, self._target)[1]
 
-    def _load(self) -> Loaded:
-        return _loaded(self.problem, self.plan.schedule, self._target)
+    def load(self, schedule: Schedule) -> Loaded:
+        return _loaded(self.problem, schedule, self._target)
 
-    def _execute(self, arguments: bytes, memory: Memory, arrays: object) -> None:
-        for entry, (tasks, cost, _, dearest), scratch_bytes, size_words in self._ready:
+    def execute(self, launches: Sequence[Ready], arguments: bytes, memory: Memory, arrays: object) -> None:
+        for entry, (tasks, cost, _, dearest), scratch_bytes, size_words, _ in launches:
             run_tasks(entry, size_words + arguments, tasks, cost, arrays, scratch_bytes, dearest)
+
+    def read(self, address: int, count: int, dtype: str, memory: Memory) -> np.ndarray:
+        return np.frombuffer((ctypes.c_char * (count * ITEMSIZE[dtype])).from_address(address), dtype)

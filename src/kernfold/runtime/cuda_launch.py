@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, Final, NamedTuple
 
+import numpy as np
+
 from kernfold.backends.cuda import driver, maths, nvrtc, printer
 from kernfold.backends.cuda.bindings import CudaUnavailableError
 from kernfold.formula.dtypes import ITEMSIZE
@@ -15,11 +17,12 @@ from kernfold.runtime import disk_cache
 from kernfold.runtime.cores import get_num_threads
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
-from kernfold.runtime.steps import Route
+from kernfold.runtime.steps import Ready, Route
 from kernfold.schedule.arguments import with_scratch
 from kernfold.schedule.ir import Kernel
-from kernfold.schedule.nest import Program, build_program
+from kernfold.schedule.nest import Program
 from kernfold.schedule.plan import Multiprocessors, Schedule, gpu_workers
+from kernfold.schedule.programs import build_program
 
 _MOST_BLOCKS: Final = 2**31 - 1
 
@@ -129,6 +132,8 @@ class _DriverMemory:
     def address(self, array: _Buffer) -> int:
         return array.address
 
+    memory_of = address
+
     def stream(self) -> int:
         return 0
 
@@ -141,30 +146,43 @@ class CudaLaunch(Launch):
     def __init__(self, problem: Problem, extent: Extent, gpu: int, route: Route | None) -> None:
         self._gpu, self._device = gpu, driver.device(gpu)
         super().__init__(problem, extent, Multiprocessors(self._device.multiprocessors), route)
-        if self.steps()[0][0].tasks > _MOST_BLOCKS:
+        if self.first_step.tasks > _MOST_BLOCKS:
             raise ValueError(f"A batch of shape {extent.batch} is more than one GPU launch takes. Reduce it in parts.")
 
     def describe_device(self) -> str:
         return f"cuda:{self._gpu} ({self._device})"
 
-    def source(self) -> str:
-        return generate(self.problem, self.plan.schedule)[1]
+    def source(self, schedule: Schedule | None = None) -> str:
+        return generate(self.problem, schedule or self.plan.schedule)[1]
 
-    def _load(self) -> Loaded:
-        return _loaded(self.problem, self.plan.schedule, self._device)
+    def load(self, schedule: Schedule) -> Loaded:
+        return _loaded(self.problem, schedule, self._device)
 
-    def _execute(self, arguments: bytes, memory: Memory, arrays: object) -> None:
+    def read(self, address: int, count: int, dtype: str, memory: Memory) -> np.ndarray:
+        found = np.empty(count, dtype)
+        with self._device:
+            self._device.download(found.ctypes.data, address, found.nbytes, memory.stream())
+        return found
+
+    def is_being_recorded(self, memory: Memory) -> bool:
+        with self._device:
+            return self._device.is_capturing(memory.stream())
+
+    def stages(self, memory: Memory) -> bool:
+        return isinstance(memory, _DriverMemory)
+
+    def execute(self, launches: Sequence[Ready], arguments: bytes, memory: Memory, arrays: object) -> None:
         """Temporary arrays may be dropped at once: the framework reuses memory only in stream order."""
-        device, stream, lanes = self._device, memory.stream(), self.plan.schedule.lanes
+        device, stream = self._device, memory.stream()
         with device:
-            for kernel, (tasks, *_), scratch_bytes, size_words in self._ready:
+            for kernel, (tasks, *_), scratch_bytes, size_words, lanes in launches:
                 blocks, words = tasks, size_words + arguments
                 if scratch_bytes:
                     blocks = min(tasks, gpu_workers(device.multiprocessors, lanes, scratch_bytes))
                     scratch = memory.empty((blocks * scratch_bytes // 8,), "int64")
                     words = with_scratch(words, memory.address(scratch), tasks)
-                if self._layout.count > printer.MOST_WORDS_BY_VALUE:
-                    block = memory.empty((self._layout.count,), "int64")
+                if len(words) > 8 * printer.MOST_WORDS_BY_VALUE:
+                    block = memory.empty((len(words) // 8,), "int64")
                     device.upload(memory.address(block), words, len(words), stream)
                     words = struct.pack("=Q", memory.address(block))
                 device.launch(kernel, blocks, lanes, stream, words)
@@ -177,7 +195,7 @@ class CudaLaunch(Launch):
         with self._device:
             try:
                 for result, buffer in zip(results, super().run(operands, staging), strict=True):
-                    self._device.download(memory.address(result), buffer.address, buffer.size)
+                    self._device.download(memory.address(result), buffer.address, buffer.size, 0)
             finally:
                 staging.release()
         return results

@@ -1,76 +1,116 @@
 """A problem at one extent on one device: all that can be worked out before the arrays arrive."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.memory import Memory
-from kernfold.runtime.steps import Route, Step, dense_steps, staged_steps
+from kernfold.runtime.pruning import settings
+from kernfold.runtime.steps import Ready, Route, Step, dense_steps, staged_steps
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.body import body_of
 from kernfold.schedule.nest import Program
-from kernfold.schedule.plan import Machine, PairPlan, Plan, choose_pair_plan, choose_plan
+from kernfold.schedule.plan import Machine, PairPlan, Plan, Schedule, choose_pair_plan, choose_plan
+from kernfold.schedule.plan.pruning import plain_cost
+
+if TYPE_CHECKING:
+    from kernfold.runtime.pruning.pruner import Pruner
 
 
 class Loaded(NamedTuple):
-    """Kernels that are ready to run, with the bytes of scratch memory that each needs for a worker."""
+    """Kernels that are ready to run, with their lanes and the bytes of scratch memory that each needs for a worker."""
 
     kernels: Sequence[Any]
-    scratch_bytes: Sequence[int]
+    needs: Sequence[tuple[int, int]]
     record_bytes: int
     works_in_record: bool
 
     @staticmethod
-    def of(kernels: Sequence[Any], program: Program) -> "Loaded":
-        scratch_bytes = [kernel.scratch_bytes for kernel in program.kernels]
-        return Loaded(kernels, scratch_bytes, program.record_bytes, program.works_in_record)
+    def of(kernels: Sequence[Any], program: Program) -> Loaded:
+        needs = [(kernel.lanes, kernel.scratch_bytes) for kernel in program.kernels]
+        return Loaded(kernels, needs, program.record_bytes, program.works_in_record)
+
+    def ready(self, number: int, step: Step, size_words: bytes) -> Ready:
+        lanes, scratch_bytes = self.needs[number]
+        return Ready(self.kernels[number], step, scratch_bytes, size_words, lanes)
 
 
-class Ready(NamedTuple):
-    """A step with its kernel."""
+class Arguments(NamedTuple):
+    """The words of a call's operands and results, and the arrays that they point to."""
 
-    kernel: Any
-    step: Step
-    scratch_bytes: int
-    size_words: bytes
+    words: list[Any]
+    arrays: list[Any]
+    pack: Callable[..., bytes]
+
+    def packed(self, workspace: int) -> bytes:
+        return self.pack(*self.words, workspace)
+
+
+class _AllPairs(NamedTuple):
+    """The launches that skip nothing."""
+
+    layout: ArgumentLayout
+    launches: list[Ready]
+    workspace_bytes: int
 
 
 class Launch:
     """Constructing one compiles nothing. With a `route`, it visits the pairs of that set alone."""
 
     def __init__(self, problem: Problem, extent: Extent, machine: Machine, route: Route | None) -> None:
-        self.problem, self.extent = problem, extent
+        self.problem, self.extent, self.machine = problem, extent, machine
         self.plan: Plan | PairPlan
+        self.partition = None
         if route is None:
             self.plan, self.itinerary = choose_plan(problem, extent, machine), None
         else:
-            plan = choose_pair_plan(problem, extent, machine, route.outline())
+            plan = choose_pair_plan(problem, extent, machine, outline := route.outline())
             self.itinerary = route.itinerary(plan)
             self.plan = plan._replace(schedule=replace(plan.schedule, split=len(self.itinerary.stages) > 1))
+            self.partition = None if outline.walk.by_lists else route.partition()
+        self.first_step = first = self.steps()[0][0]
+        # From 1 on, it is worth asking whether to prune.
+        self.cost = plain_cost(machine, first.tasks, first.task_cost, self.plan.schedule.lanes)
         self._results = [(extent.shape_of(result), result.dtype) for result in problem.results]
-        self._layout = ArgumentLayout(problem, self.plan.schedule)
-        self._pack = self._layout.packer().pack
+        self._pack = ArgumentLayout(problem, self.plan.schedule).packer().pack
         self._has_rows = extent.rows * math.prod(extent.batch) > 0
-        self._ready: list[Ready] = []
-        self._workspace_bytes = 0
+        # Without a gate, and with one.
+        self._all_pairs: dict[bool, _AllPairs] = {}
         # The memory in which the tables were last found to lie as they are, and their addresses.
         self._resident: tuple[Memory | None, bytes] = (None, b"")
 
     def describe_device(self) -> str:
         raise NotImplementedError
 
-    def source(self) -> str:
+    def source(self, schedule: Schedule | None = None) -> str:
         raise NotImplementedError
 
-    def _load(self) -> Loaded:
+    def load(self, schedule: Schedule) -> Loaded:
         """Compiles if need be."""
         raise NotImplementedError
 
-    def _execute(self, arguments: bytes, memory: Memory, arrays: object) -> None:
-        """Run each of `_ready`. `arguments` follow its own words."""
+    def execute(self, launches: Sequence[Ready], arguments: bytes, memory: Memory, arrays: object) -> None:
+        """`arguments` follow the words of each launch's own."""
         raise NotImplementedError
+
+    def read(self, address: int, count: int, dtype: str, memory: Memory) -> np.ndarray:
+        """What kernels have written there. On the CPU it is the memory itself, and on a GPU it waits for them."""
+        raise NotImplementedError
+
+    def is_being_recorded(self, memory: Memory) -> bool:
+        """Whether launches go into a graph, so that nothing can be read."""
+        return False
+
+    def stages(self, memory: Memory) -> bool:
+        """Whether `memory` holds copies of host arrays for this call alone."""
+        return False
 
     def steps(self, works_in_record: bool = False) -> tuple[list[Step], int]:
         """With the records of the workspace."""
@@ -80,32 +120,58 @@ class Launch:
         assert self.itinerary
         return staged_steps(self.plan, self.itinerary, self.extent, result_words, works_in_record)
 
-    def _prepare(self) -> None:
-        kernels, scratch_bytes, record_bytes, works_in_record = self._load()
-        steps, records = self.steps(works_in_record)
-        self._workspace_bytes = records * record_bytes
-        self._ready = [
-            Ready(kernels[at > 0], step, scratch_bytes[at > 0], self._layout.size_words(self.extent, step.sizes))
-            for at, step in enumerate(steps if len(kernels) > 1 else steps[:1])
-        ]
+    @cached_property
+    def _pruner(self) -> Pruner | str:
+        # Few programs have a call that large.
+        from kernfold.runtime.pruning.choice import pruner_for
 
-    def _table_words(self, memory: Memory) -> bytes:
-        assert self.itinerary
+        return pruner_for(self)
+
+    def pruner(self, prune: settings.Prune) -> Pruner | str:
+        """Or the reason why every pair is visited without a look at the data."""
+        if not prune:
+            return "it is turned off"
+        if prune is True:
+            return self._pruner
+        if self.cost < 1:
+            return "the call is too small to gain"
+        pruner = self._pruner
+        return pruner if isinstance(pruner, str) or pruner.may_pay else "sorting would cost more than it could save"
+
+    def _prepared(self, is_gated: bool) -> _AllPairs:
+        schedule = replace(self.plan.schedule, gate=False) if is_gated else self.plan.schedule
+        loaded, layout = self.load(schedule), ArgumentLayout(self.problem, schedule)
+        steps, records = self.steps(loaded.works_in_record)
+        launches = [
+            loaded.ready(at > 0, step, layout.size_words(self.extent, step.sizes))
+            for at, step in enumerate(steps if len(loaded.kernels) > 1 else steps[:1])
+        ]
+        self._all_pairs[is_gated] = _AllPairs(layout, launches, records * loaded.record_bytes)
+        return self._all_pairs[is_gated]
+
+    def _table_words(self, layout: ArgumentLayout, memory: Memory, gate: int) -> bytes:
         home, words = self._resident
-        if home is not memory:
-            tables = self.itinerary.tables
+        if home is not memory or gate:
+            tables = self.itinerary.tables if self.itinerary else {}
             packed = {name: memory.packed(table) for name, table in tables.items()}
-            words = self._layout.table_words({name: memory.address(table) for name, table in packed.items()})
-            if all(packed[name] is table for name, table in tables.items()):
+            words = layout.table_words({name: memory.address(table) for name, table in packed.items()} | {"gate": gate})
+            if not gate and all(packed[name] is table for name, table in tables.items()):
                 self._resident = memory, words
         return words
+
+    def visit_all(self, arguments: Arguments, memory: Memory, gate: int = 0) -> None:
+        """With the address of a `gate`, nothing is done if that is open."""
+        layout, launches, workspace_bytes = self._all_pairs.get(gate > 0) or self._prepared(gate > 0)
+        workspace = memory.empty((workspace_bytes // 8,), "int64") if workspace_bytes else None
+        words = arguments.packed(memory.address(workspace) if workspace_bytes else 0)
+        if self.itinerary or gate:
+            words = self._table_words(layout, memory, gate) + words
+        self.execute(launches, words, memory, (arguments, workspace))
 
     def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
         results = [memory.empty(shape, dtype) for shape, dtype in self._results]
         if not self._has_rows:
             return results
-        if not self._ready:
-            self._prepare()
         words = list(operands)
         arrays = [self.itinerary, *results]
         packed = memory.aligned if self.itinerary else memory.packed
@@ -114,9 +180,9 @@ class Launch:
             arrays.append(array)
             words[slot] = memory.address(array)
         words += map(memory.address, results)
-        if self._workspace_bytes:
-            arrays.append(memory.empty((self._workspace_bytes // 8,), "int64"))
-        words.append(memory.address(arrays[-1]) if self._workspace_bytes else 0)
-        arguments = self._pack(*words)
-        self._execute(self._table_words(memory) + arguments if self.itinerary else arguments, memory, arrays)
+        arguments, chosen = Arguments(words, arrays, self._pack), settings.current()
+        if isinstance(pruner := self.pruner(chosen.prune), str):
+            self.visit_all(arguments, memory)
+        else:
+            pruner.run(self, chosen, operands, arguments, memory)
         return results

@@ -21,5 +21,8 @@ class Memory(Protocol):
 
     def address(self, array: Any) -> int: ...
 
+    def memory_of(self, array: Any) -> int:
+        """The address of the first element of any array, whatever its strides."""
+
     def stream(self) -> int:
         """The CUDA stream on which the framework queues its own work now."""

@@ -1,14 +1,18 @@
 """A launch in words."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from kernfold.runtime.launch import Launch
+from kernfold.runtime.memory import Memory
+from kernfold.runtime.pruning import settings
 from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import Plan
 
 
-def _coverage(launch: Launch) -> tuple[str, str, str]:
-    """The pairs, the tasks, and what is left out."""
+def _coverage(launch: Launch) -> tuple[str, str]:
+    """The pairs and the tasks."""
     plan, extent, batches = launch.plan, launch.extent, math.prod(launch.extent.batch)
     sizes, merged = f"{extent.rows:,} kept x {extent.cols:,} reduced", ", merged in order" * plan.schedule.split
     if isinstance(plan, Plan):
@@ -16,7 +20,6 @@ def _coverage(launch: Launch) -> tuple[str, str, str]:
             f"{batches:,} x {sizes} = {batches * extent.rows * extent.cols:.3g}",
             f"{plan.tasks:,} = {batches:,} batches x {plan.row_blocks:,} row blocks x {plan.splits:,} column splits"
             f"{merged}",
-            "none: every pair is visited",
         )
     assert launch.itinerary and plan.schedule.walk
     first = launch.itinerary.stages[0]
@@ -25,14 +28,37 @@ def _coverage(launch: Launch) -> tuple[str, str, str]:
         f"{batches:,} x {extent.pairs:,} of {sizes}, as {form}",
         f"{batches * first.tasks:,} of at most {plan.span:,} steps; {batches * first.saving:,} hold pieces of longer "
         f"rows{merged}",
-        "none: every pair of the set is visited",
     )
 
 
-def describe(launch: Launch) -> str:
-    schedule, body = launch.plan.schedule, body_of(launch.problem)
+def _pruning(launch: Launch, operands: Sequence[Any], memory: Memory) -> tuple[str, Any]:
+    """With the pruner, if it is used."""
+    chosen, findings = settings.current(), list[Any]()
+    none = f"none: every pair{' of the set' * bool(launch.itinerary)} is visited, as"
+    if isinstance(pruner := launch.pruner(chosen.prune), str):
+        return f"{none} {pruner}", None
+    with settings.Using(chosen._replace(memo=None, findings=findings)):
+        launch.run(operands, memory)
+    ((estimate, visited),) = findings
+    if visited is None:
+        return (
+            f"{none} a sample needed {estimate:.0%} of them, and pruning pays up to {pruner.plan.largest_share:.0%}",
+            None,
+        )
+    size = f"{pruner.schedule.rows_per_task} rows x {pruner.leaf} columns"
+    return (
+        f"used: {100 * visited:.3g}% of the tiles of {size} are visited{f', at rtol = {chosen.rtol:g}' * bool(chosen.rtol)}",
+        pruner,
+    )
+
+
+def describe(launch: Launch, operands: Sequence[Any], memory: Memory, with_source: bool) -> str:
+    """A call that may prune is probed, and one that does is run."""
+    (pairs, tasks), (pruning, pruner) = _coverage(launch), _pruning(launch, operands, memory)
+    schedule, body = (pruner or launch.plan).schedule, body_of(launch.problem)
+    if pruner:
+        tasks = f"{pruner.tasks:,} blocks of sorted rows"
     columns = f"staged in shared memory {schedule.tile} at a time" if schedule.tile else "read in place"
-    pairs, tasks, pruning = _coverage(launch)
     lines = {
         "reduction": ", ".join(f"{each.name} in {each.formulas[0].dtype}" for each in launch.problem.reductions),
         "pairs": pairs,
@@ -43,4 +69,5 @@ def describe(launch: Launch) -> str:
         "pruning": pruning,
         "cost": f"about {body.operations} operations and {body.exponentials} exp a pair, before the reduction's own",
     }
-    return "\n".join(f"{name + ':':<11}{text}" for name, text in lines.items())
+    text = "\n".join(f"{name + ':':<11}{text}" for name, text in lines.items())
+    return f"{text}\n\n{launch.source(schedule)}" if with_source else text

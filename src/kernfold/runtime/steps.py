@@ -1,11 +1,13 @@
 """The kernel launches that one call is made of."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from kernfold.problem.problem import Extent
-from kernfold.schedule.arguments import DenseSizes, StageSizes
+from kernfold.schedule.arguments import DenseSizes, Sizes, StageSizes
 from kernfold.schedule.plan import Outline, PairPlan, Plan
 
 
@@ -14,8 +16,18 @@ class Step(NamedTuple):
 
     tasks: int
     task_cost: int  # instructions, roughly
-    sizes: DenseSizes | StageSizes
+    sizes: Sizes
     dearest: int = 0  # the cost of the longest task, if tasks may be short
+
+
+class Ready(NamedTuple):
+    """A step with its kernel."""
+
+    kernel: Any
+    step: Step
+    scratch_bytes: int
+    size_words: bytes
+    lanes: int
 
 
 class Stage(NamedTuple):
@@ -36,12 +48,27 @@ class Itinerary(NamedTuple):
     band: tuple[int, int] = (0, 0)
 
 
+class Partition(NamedTuple):
+    """The pairs of equal labels. Each side has its ascending `labels`, and the `bounds` of their points."""
+
+    sides: tuple[Any, Any]
+    upload: Callable[[np.ndarray], Any]
+
+    def bounds(self) -> np.ndarray:
+        """For each label of either side, the rows and the columns before it; and then all of them."""
+        labels = np.union1d(*(side.labels for side in self.sides))
+        places = (np.append(np.searchsorted(side.labels, labels), len(side.labels)) for side in self.sides)
+        return np.column_stack([side.bounds[own] for side, own in zip(self.sides, places, strict=True)])
+
+
 class Route(Protocol):
     """A pair set, as a launch sees it."""
 
     def outline(self) -> Outline: ...
 
     def itinerary(self, plan: PairPlan) -> Itinerary: ...
+
+    def partition(self) -> Partition | None: ...
 
 
 def _merge_cost(turns: int, result_words: int) -> int:

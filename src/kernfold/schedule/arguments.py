@@ -13,6 +13,11 @@ SCRATCH_WORDS: Final = struct.Struct("=Qq")
 
 # What describes a pair set to a kernel. The modules of `schedule.walks` say what each holds.
 TABLES: Final = ("lanes", "turns", "columns", "numbers", "tasks", "ranges", "row_order", "col_order", "offsets")
+# Likewise for `schedule.pruning`. "rtol" is a float64 and no address.
+PRUNING_TABLES: Final = (
+    "row_order", "col_order", "segments", "probed", "coordinates", "frames", "row_keys", "col_keys", "row_points",
+    "col_points", "spare_keys", "spare_points", "columns", "boxes", "counts", "gate", "rtol",
+)  # fmt: skip
 
 
 class DenseSizes(NamedTuple):
@@ -41,11 +46,34 @@ class StageSizes(NamedTuple):
     stride: int  # between the lanes whose records a lane merges
 
 
+class PrunedSizes(NamedTuple):
+    rows: int
+    cols: int
+    batches: int
+    col_batches: int  # 1 if all batches have the same columns
+    segments: int
+    segment_bits: int  # that number them
+    row_blocks: int  # the tasks of one batch
+    rows_per_task: int
+    leaf: int
+    first_leaf: int  # the number of its node, a power of two that is no less than the number of leaves
+    key_bits: int  # of each coordinate
+    samples: int  # the probe's columns
+    most_needed: int  # of the probe's pairs, for pruning to pay
+    step: int = 0  # the logarithm of the length of the runs that a pass of the sort or a level of the tree has
+    to_spare: int = 0  # whether it writes to the spare keys
+
+
+Sizes = DenseSizes | StageSizes | PrunedSizes
+
+
 class ArgumentLayout:
     def __init__(self, problem: Problem, schedule: Schedule) -> None:
         self._problem = problem
         self._sizes: tuple[str, ...] = (StageSizes if schedule.walk else DenseSizes)._fields
-        self._tables: tuple[str, ...] = TABLES if schedule.walk else ()
+        self._tables: tuple[str, ...] = (*TABLES * bool(schedule.walk), *["gate"] * (schedule.gate is not None))
+        if schedule.tiling:
+            self._sizes, self._tables = PrunedSizes._fields, PRUNING_TABLES
         self._words_per_axis = 1 + len(problem.array_slots)
         self._first_table = self.batch_length(schedule.batch_rank)
         self.first_operand = self._first_table + len(self._tables)
@@ -63,7 +91,7 @@ class ArgumentLayout:
     def table(self, name: str) -> int:
         return self._first_table + self._tables.index(name)
 
-    def size_words(self, extent: Extent, sizes: DenseSizes | StageSizes) -> bytes:
+    def size_words(self, extent: Extent, sizes: Sizes) -> bytes:
         """The words before the tables, which are the same for every call of this extent."""
         words = [*sizes]
         for length, strides in zip(*merged_batch_axes(self._problem, extent), strict=True):

@@ -187,6 +187,9 @@ class Value:
     def bits_as(self, dtype: str) -> Value:
         return self.builder.define("bitcast", (self,), dtype)
 
+    def count_bits(self) -> Value:
+        return self.builder.define("count_bits", (self,), self.dtype)
+
     def first_lane(self) -> Value:
         """A varying value that is known to be the same on all lanes, as a uniform one."""
         return self.builder.define("first_lane", (self,), self.dtype, varying=False)
@@ -233,10 +236,10 @@ NewCell = Callable[[Value], Variable]
 
 
 class Cell:
-    """A varying variable in a register."""
+    """A variable in a register."""
 
-    def __init__(self, initial: Value) -> None:
-        self._cell = initial.builder.define("cell", (), initial.dtype, varying=True)
+    def __init__(self, initial: Value, varying: bool = True) -> None:
+        self._cell = initial.builder.define("cell", (), initial.dtype, varying=varying)
         self.set(initial)
 
     def get(self) -> Value:
@@ -339,6 +342,14 @@ class Builder:
     def on_all_rows(self, condition: Value) -> Value:
         """Whether `condition` holds for the whole task. It is a barrier too."""
         return self.define("on_all_rows", (condition,), BOOL, varying=False)
+
+    def on_any_row(self, condition: Value) -> Value:
+        """Whether `condition` holds anywhere in the task, which on a GPU must be one warp."""
+        return self.define("on_any_row", (condition,), BOOL, varying=False) if condition.ref.varying else condition
+
+    def leave_if(self, condition: Value) -> None:
+        """End the innermost loop, on a uniform condition."""
+        self.perform("leave_if", condition)
 
     def barrier(self) -> None:
         self.perform("barrier")

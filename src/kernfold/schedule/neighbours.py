@@ -130,14 +130,14 @@ class Search(NamedTuple):
                             self._write(words, before, first, images)
                     continue
                 bits = self._round(words, query, first, lanes) & ((one << (stop - first).at_most(ROUND)) - 1)
-                after = before + _count_bits(bits)
+                after = before + bits.count_bits()
                 found.set(after)
                 if self.written_dtype:
                     left = Cell(bits)
                     for entry in b.loop(before, after):
                         bits = left.get().first_lane()
                         left.set(bits & (bits - 1))
-                        self._write(words, entry, first + _count_bits((bits & -bits) - 1), images)
+                        self._write(words, entry, first + ((bits & -bits) - 1).count_bits(), images)
         if not self.written_dtype:
             words.totals.advance(row).store(0, found.get().first_lane())
 
@@ -173,10 +173,6 @@ class Search(NamedTuple):
                 zip(images, _fields(words.col_wraps, column, self.width), strict=True)
             ):
                 words.images.advance(entry * self.width).store(axis, (image - wrap).cast(INT32))
-
-
-def _count_bits(bits: Value) -> Value:
-    return bits.builder.define("count_bits", (bits,), bits.dtype)
 
 
 def _fields(table: Value, position: Value, count: int) -> list[Value]:

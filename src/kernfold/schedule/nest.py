@@ -1,5 +1,6 @@
 """The loop nest, built once for both back ends."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import reduce
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from kernfold.formula.dtypes import INT32, INT64
 from kernfold.formula.node import Node
 from kernfold.problem.problem import Problem
+from kernfold.problem.reductions import Reduction
 from kernfold.schedule.accumulators import ACCUMULATORS
 from kernfold.schedule.accumulators.base import Accumulator, Chunk
 from kernfold.schedule.body import Inputs, body_of
@@ -15,12 +17,13 @@ from kernfold.schedule.interleave import interleave
 from kernfold.schedule.ir import Builder, Kernel, Library, Value
 from kernfold.schedule.plan import BLOCK, Schedule
 from kernfold.schedule.segments import SegmentedEvaluator
+from kernfold.schedule.task import Task
 from kernfold.schedule.tiles import DirectColumns, StagedColumns
 from kernfold.schedule.walks import new_task
 
 
 class Program(NamedTuple):
-    """The kernel `fold`, then `merge` if it leaves partial results."""
+    """Unless it prunes: the kernel `fold`, then `merge` if it leaves partial results."""
 
     kernels: list[Kernel]
     record_bytes: int
@@ -28,29 +31,34 @@ class Program(NamedTuple):
     works_in_record: bool
 
 
-class _Nest:
-    def __init__(self, problem: Problem, schedule: Schedule, library: Library, merging: bool) -> None:
+class Folding:
+    """The code of one task. `reductions` are those of the problem, or others of the same formulas."""
+
+    def __init__(self, task: Task, problem: Problem, reductions: Sequence[Reduction], merging: bool = False) -> None:
         self._body = body = body_of(problem)
-        self.task = task = new_task(Builder(library, body.outlined), problem, schedule, merging)
+        self.task = task
         self._evaluator = SegmentedEvaluator(task, body.uses) if body.is_long else Evaluator(task)
         self._row_values = self._evaluator.new_scope({}).known
         self._evaluator.evaluate(body.under_row_factors if merging else body.per_row, [Scope(self._row_values)])
         self.accumulators: list[Accumulator] = []
         first_result = 0
-        for reduction, factor in zip(problem.reductions, body.row_factors, strict=True):
+        for reduction, factor in zip(reductions, body.row_factors, strict=True):
             row_factor = None if factor is None else self._row_values[factor]
             self.accumulators.append(ACCUMULATORS[type(reduction)](task, reduction, first_result, row_factor))
             first_result += len(reduction.keep)
 
+    def _scope(self, first: Value, position: Value, ahead: int) -> Scope:
+        base = self.task.builder.once((first.ref, position.ref), lambda: first + position.cast(INT64))
+        at = base + ahead if ahead else base
+        if self.task.schedule.prefetched:
+            self.task.prefetch(at)
+        return self._columns.read(position, ahead, self.task.pair_at(at))
+
     def _absorb(self, first: Value, position: Value, count: int, nodes: list[Node], inputs: Inputs) -> None:
         """Evaluate `count` columns from `position` of the tile that starts at column `first`."""
         scopes = []
-        base = first + position.cast(INT64)
         for ahead in range(count):
-            at = base + ahead if ahead else base
-            if self.task.schedule.prefetched:
-                self.task.prefetch(at)
-            scopes.append(self._columns.read(position, ahead, self.task.pair_at(at)))
+            scopes.append(self._scope(first, position, ahead))
             if not self._body.has_loops:
                 self._evaluator.evaluate(nodes, scopes[-1:])
         if self._body.has_loops:
@@ -134,13 +142,17 @@ class _Nest:
 
 
 def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
-    fold = _Nest(problem, schedule, library, merging=False)
+    def folding(merging: bool) -> Folding:
+        task = new_task(Builder(library, body_of(problem).outlined), problem, schedule, merging)
+        return Folding(task, problem, problem.reductions, merging)
+
+    fold = folding(merging=False)
     works_in_record = fold.task.record_bytes > 0
     fold.visit_columns()
     fold.conclude()
     kernels = [fold.kernel("fold", schedule.branch_free)]
     if schedule.split and fold.task.record_bytes:
-        merge = _Nest(problem, schedule, library, merging=True)
+        merge = folding(merging=True)
         merge.merge()
         merge.conclude()
         kernels.append(merge.kernel("merge", wants_registers=True))

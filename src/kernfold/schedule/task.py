@@ -86,6 +86,8 @@ class Task:
     stop: Value
     # Whether the lane has a row of its own. One that has none reads another's, so that only stores need a mask.
     _is_row: Value
+    # In a task that skips columns, how many its rows have.
+    terms: Value
     # Of all tasks.
     _records: Value
 
@@ -97,6 +99,9 @@ class Task:
         self.own_rows = schedule.lanes * rows_per_lane
         self._first_lane = builder.const(0, INT64)
         self.record_bytes = self.scratch_bytes = 0
+        # Such a task visits columns in any order.
+        self.prunes = schedule.tiling is not None
+        self.may_be_empty = self.prunes or schedule.walk is not None
 
     def spans(self) -> Iterator[None]:
         """Yields inside the code that visits a span, once for each version of that code."""

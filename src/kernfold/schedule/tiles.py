@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE
 from kernfold.formula.node import Node
-from kernfold.schedule.body import Body
+from kernfold.schedule.body import Body, ColumnWork
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import GROUP_BYTES, Value
 from kernfold.schedule.task import Pair, Task
@@ -34,8 +34,16 @@ class DirectColumns:
 class StagedColumns(DirectColumns):
     """Lanes compute one column each and share the results, packed so that one wide load fetches several."""
 
-    def __init__(self, task: Task, body: Body, evaluator: Evaluator, row_values: dict[Node, Value]) -> None:
+    def __init__(
+        self,
+        task: Task,
+        body: Body,
+        evaluator: Evaluator,
+        row_values: dict[Node, Value],
+        work: ColumnWork | None = None,
+    ) -> None:
         super().__init__(task, body, evaluator, row_values)
+        self.work = work or self.work
         self.length = task.schedule.tile
         counts = Counter(dtype for _, dtype, _ in self._places())
         self._pitch = {}
@@ -55,6 +63,10 @@ class StagedColumns(DirectColumns):
     def _entries(self, position: Value) -> dict[str, Value]:
         return {dtype: tile.advance(position * self._pitch[dtype]) for dtype, tile in self._tiles.items()}
 
+    def _computed(self, first: Value, position: Value) -> dict[Node, Value]:
+        pair = self._task.pair_at((first + position.cast(INT64)).at_most(self._task.stop - 1))
+        return super().read(position, 0, pair).known
+
     def prepare(self, first: Value) -> None:
         task, b = self._task, self._task.builder
         lanes = task.schedule.rows_per_task
@@ -62,8 +74,7 @@ class StagedColumns(DirectColumns):
         for round_start in b.loop(0, self.length, lanes, unroll=1 if self._body.has_loops else 4):
             position = round_start + b.lane()
             with b.when(position < self.length) if self.length < lanes else nullcontext():
-                pair = task.pair_at((first + position.cast(INT64)).at_most(task.stop - 1))
-                known = super().read(position, 0, pair).known
+                known = self._computed(first, position)
                 entries = self._entries(position)
                 for node, dtype, offset in self._places():
                     entries[dtype].store(offset, known[node].cast(dtype))

@@ -53,5 +53,8 @@ class Segments(RangeSource):
         self._rows = _Side.of(row_labels)
         self._cols = self._rows if col_labels is row_labels else _Side.of(col_labels)
 
+    def labelled_sides(self) -> tuple[_Side, _Side]:
+        return self._rows, self._cols
+
     def _new_ranges(self, size: Size, turned: bool, numbered: bool) -> Ranges:
         return _ranges(self._cols, self._rows, True) if turned else _ranges(self._rows, self._cols, False)

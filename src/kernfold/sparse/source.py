@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, Final, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from kernfold.formula.dtypes import INT64
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.reductions import Selection
 from kernfold.runtime.dispatch import new_launch
 from kernfold.runtime.launch import Launch
-from kernfold.runtime.steps import Itinerary
+from kernfold.runtime.steps import Itinerary, Partition
 from kernfold.schedule.plan import Outline, PairPlan
 from kernfold.sparse.lists import Lists, listed
 from kernfold.sparse.tools import HOST, Table, Tools
@@ -95,6 +97,10 @@ class Source:
 
     def _structure(self, size: Size, needs: Needs) -> Structure:
         raise NotImplementedError
+
+    def labelled_sides(self) -> tuple[Any, Any] | None:
+        """Those of a `Partition`, if the set is one."""
+        return None
 
     def holder(self, size: Size) -> Source:
         """The same set, as the object that keeps its tables for this size."""
@@ -192,6 +198,17 @@ class _Route(NamedTuple):
             return found._replace(tables={name: self.home.from_table(each) for name, each in found.tables.items()})
 
         return self.source.kept((*self[1:], plan.schedule.rows_per_task, plan.span), build)
+
+    def partition(self) -> Partition | None:
+        sides = self.source.labelled_sides()
+        if sides is None:
+            return None
+        return Partition((sides[1], sides[0]) if self.needs.turned else sides, partial(_uploaded, self.home))
+
+
+def _uploaded(home: Home, table: np.ndarray) -> Any:
+    with home.tools.working():
+        return home.from_table(home.tools.upload(HOST.cast(table, INT64)))
 
 
 class Pairs(NamedTuple):

@@ -69,6 +69,7 @@ class _Function:
         self._cells: list[str] = []
         self._lines: list[str] = []
         self._count = 0
+        self._loops: list[str] = []
         self._block(kernel.body)
         self.lines = self._cells + self._lines
 
@@ -117,6 +118,8 @@ class _Function:
                 self._loop(statement)
             elif isinstance(statement, When):
                 self._when(statement)
+            elif statement.op == "leave_if":
+                self._leave_if(statement.args[0])
             elif statement.op == "prefetch":
                 for address in self._lane_addresses(statement):
                     self._prefetch(address, locality=3)
@@ -126,7 +129,7 @@ class _Function:
                 name, pointers = statement.result.name, statement.args[0].name
                 self._lines += helpers.gather_group(name, pointers, statement.attr, statement.result.dtype, self._lanes)
             elif statement.op == "cell":
-                self._cells.append(f"%{statement.result.name} = alloca {self._type(statement.result.dtype, True)}")
+                self._cells.append(f"%{statement.result.name} = alloca {self._type(*statement.result[1:3])}")
             else:
                 self._define(statement.result, self._expression(statement, statement.result))
 
@@ -141,7 +144,9 @@ class _Function:
             f"{name}.turn:",
         ]
         self._define(loop.index, f"phi {kind} [{start}, %{name}.enter], [%{name}.next, %{name}.step]")
+        self._loops.append(name)
         self._block(loop.body)
+        self._loops.pop()
         self._lines += [
             f"br label %{name}.step",
             f"{name}.step:",
@@ -149,6 +154,14 @@ class _Function:
             f"%{name}.again = icmp slt {kind} %{name}.next, {stop}",
             f"br i1 %{name}.again, label %{name}.turn, label %{name}.done",
             f"{name}.done:",
+        ]
+
+    def _leave_if(self, condition: Ref) -> None:
+        self._count += 1
+        label = f"stay{self._count}"
+        self._lines += [
+            f"br {self._typed(condition, False)}, label %{self._loops[-1]}.done, label %{label}",
+            f"{label}:",
         ]
 
     def _lane_bits(self, condition: Ref) -> str:
@@ -196,7 +209,7 @@ class _Function:
     def _effect(self, do: Do) -> str:
         target, value = do.args[:2]
         if do.op == "set":
-            return f"store {self._typed(value, True)}, ptr %{target.name}"
+            return f"store {self._typed(value, target.varying)}, ptr %{target.name}"
         if do.op == "store_lanes" and len(do.args) > 2:
             return self._masked_store(do)
         if do.op == "store_lanes":
@@ -276,6 +289,11 @@ class _Function:
         first = do.args[0]
         if op == "lane_bits":
             return f"zext {self._lane_bits(first)} to {kind}"
+        if op == "on_any_row":
+            joined = self._name(first, True)
+            for other in do.args[1:]:
+                joined = self._temporary(f"or {self._typed(other, True)}, {joined}")
+            return f"icmp ne {self._lane_bits(first._replace(name=joined[1:]))}, 0"
         if op == "count_bits":
             return self._call(kind, f"llvm.ctpop.{kind}", [(kind, self._name(first, False))])
         if op == "first_lane":

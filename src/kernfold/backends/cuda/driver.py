@@ -115,10 +115,14 @@ class Device:
         if size:
             _checked(self._driver.cuMemcpyHtoDAsync(address, source, size, stream), "copy to the GPU")
 
-    def download(self, host_address: int, address: int, size: int) -> None:
-        """Waits for the work on the default stream."""
+    def download(self, host_address: int, address: int, size: int, stream: int) -> None:
+        """Waits for the work on the stream."""
         if size:
-            _checked(self._driver.cuMemcpyDtoH(host_address, address, size), "copy from the GPU")
+            _checked(self._driver.cuMemcpyDtoHAsync(host_address, address, size, stream), "copy from the GPU")
+            _checked(self._driver.cuStreamSynchronize(stream), "wait for a kernel")
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(stream and _checked(self._driver.cuStreamIsCapturing(stream), "ask about a stream"))
 
 
 device = cache(Device)

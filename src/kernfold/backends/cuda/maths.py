@@ -10,7 +10,7 @@ from kernfold.schedule.ir import Library, Value
 
 _TOP_EXPONENT_BIT: Final = 1 << 30
 # Each operation, and its name in CUDA.
-_CUDA_NAMES: Final = {"precise_exp": "exp", "capped": "fmin"} | {
+_CUDA_NAMES: Final = {"precise_exp": "exp", "capped": "fmin", "floored": "fmax"} | {
     name: name
     for names in (
         "expm1 log2 log10 log1p sinh cosh tanh asinh acosh atanh erf erfc lgamma",

@@ -27,7 +27,7 @@ _EXPRESSIONS: Final = {
     "get": "{0}", "first_lane": "{0}", "cast": "({type}){0}", "advance": "{0} + {1}",
     "task": "task", "scratch": "({type})scratch", "lane": "threadIdx.x + {attr}",
     "load": "{0}[{attr}]", "load_lanes": "{0}[threadIdx.x + {attr}]",
-    "set": "{0} = {1}", "barrier": "__syncthreads()",
+    "set": "{0} = {1}", "barrier": "__syncthreads()", "leave_if": "if ({0}) break",
 }  # fmt: skip
 # Integer overflow wraps in dense code but is undefined in C++.
 _WRAPPING: Final = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "0 - {0}"}
@@ -81,6 +81,10 @@ def _expression(do: Do, dtype: str) -> str:
         return f"{do.attr[0]}({', '.join(args)})"
     if op == "on_all_rows":
         return f"__syncthreads_and({' & '.join(args)})"
+    if op == "on_any_row":
+        return _EXPRESSIONS["any_lane"].format(" | ".join(args))
+    if op == "count_bits":
+        return f"__popc{'ll' * (dtype == INT64)}({args[0]})"
     if op == "member":
         return f"{args[0]}.{'xyzw'[do.attr]}"
     if op in ("load_input", "gather"):

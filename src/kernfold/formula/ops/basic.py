@@ -7,6 +7,7 @@ import numpy as np
 
 from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Node, apply, cast
+from kernfold.formula.ops import intervals
 from kernfold.formula.ops.record import (
     POSITIVES,
     Argument,
@@ -62,22 +63,24 @@ def _right_shift(how: Lowering, x: Node, count: Node) -> Node:
 
 
 def _comparison(name: str, manual: Manual) -> Op:
-    return Op(name, Takes.ANY, constant, manual, argument=Argument.EXACT)
+    return Op(name, Takes.ANY, constant, manual, argument=Argument.EXACT, bounds=intervals.compared)
 
 
 TABLE: Final = [
-    Op("add", Takes.ANY, lambda r, a, b: [[], []], Manual("add(x, y)", "`x + y`", "add", 0.5)),
+    Op("add", Takes.ANY, lambda r, a, b: [[], []], Manual("add(x, y)", "`x + y`", "add", 0.5), bounds=intervals.added),
     Op(
         "sub",
         Takes.NUMBERS,
         lambda r, a, b: [[], [like(r, -1)]],
         Manual("subtract(x, y)", "`x - y`", "subtract", 0.5, aliases="sub"),
+        bounds=intervals.subtracted,
     ),
     Op(
         "mul",
         Takes.ANY,
         lambda r, a, b: [[b], [a]],
         Manual("multiply(x, y)", "`x * y`", "multiply", 0.5, aliases="mul"),
+        bounds=intervals.multiplied,
     ),
     Op(
         "div",
@@ -85,13 +88,21 @@ TABLE: Final = [
         lambda r, a, b: [[1 / b], [like(r, -1), r, 1 / b]],
         Manual("divide(x, y)", "`x / y`", "divide", 0.5, aliases="div true_divide truediv", ulps_in_sums=3),
         cost=6,
+        bounds=intervals.divided,
     ),
-    Op("neg", Takes.NUMBERS, lambda r, a: [[like(r, -1)]], Manual("negative(x)", "`-x`", "negative", aliases="neg")),
+    Op(
+        "neg",
+        Takes.NUMBERS,
+        lambda r, a: [[like(r, -1)]],
+        Manual("negative(x)", "`-x`", "negative", aliases="neg"),
+        bounds=intervals.negative,
+    ),
     Op(
         "abs",
         Takes.ANY,
         lambda r, a: [[slope_of_abs(a)]],
         Manual("abs(x)", "The absolute value", "absolute", kinks="0 at 0"),
+        bounds=intervals.absolute,
     ),
     Op("fixed_power", Takes.NUMBERS, _fixed_power_partials),
     Op(
@@ -108,6 +119,7 @@ TABLE: Final = [
         ),
         cost=80,
         argument=Argument.RIGHT_SIGN,
+        bounds=intervals.raised,
     ),
     # For an exponent known only at run time. A negative one truncates the result towards 0.
     Op("integer_power", Takes.BITS, cost=60),
@@ -118,6 +130,7 @@ TABLE: Final = [
         Manual("sqrt(x)", "The square root", "sqrt", 0.5, (POSITIVES,), "0 at 0", ulps_in_sums=3),
         cost=6,
         argument=Argument.RIGHT_SIGN,
+        bounds=intervals.monotone(POSITIVES, is_exact=True, never_negative=True),
     ),
     Op(
         "rsqrt",
@@ -136,10 +149,30 @@ TABLE: Final = [
     _comparison("le", Manual("less_equal(x, y)", "`x <= y`", "less_equal", aliases="le")),
     _comparison("eq", Manual("equal(x, y)", "`x == y`", "equal", aliases="eq")),
     _comparison("ne", Manual("not_equal(x, y)", "`x != y`", "not_equal", aliases="ne")),
-    Op("and", Takes.BITS, manual=Manual("bitwise_and(x, y)", "`x & y`", "bitwise_and", aliases="and")),
-    Op("or", Takes.BITS, manual=Manual("bitwise_or(x, y)", "`x | y`", "bitwise_or", aliases="or")),
-    Op("xor", Takes.BITS, manual=Manual("bitwise_xor(x, y)", "`x ^ y`", "bitwise_xor", aliases="xor")),
-    Op("not", Takes.BITS, manual=Manual("bitwise_invert(x)", "`~x`", "invert", aliases="bitwise_not")),
+    Op(
+        "and",
+        Takes.BITS,
+        manual=Manual("bitwise_and(x, y)", "`x & y`", "bitwise_and", aliases="and"),
+        bounds=intervals.logical,
+    ),
+    Op(
+        "or",
+        Takes.BITS,
+        manual=Manual("bitwise_or(x, y)", "`x | y`", "bitwise_or", aliases="or"),
+        bounds=intervals.logical,
+    ),
+    Op(
+        "xor",
+        Takes.BITS,
+        manual=Manual("bitwise_xor(x, y)", "`x ^ y`", "bitwise_xor", aliases="xor"),
+        bounds=intervals.logical,
+    ),
+    Op(
+        "not",
+        Takes.BITS,
+        manual=Manual("bitwise_invert(x)", "`~x`", "invert", aliases="bitwise_not"),
+        bounds=intervals.logical,
+    ),
     Op(
         "left_shift",
         Takes.BITS,
@@ -160,5 +193,5 @@ TABLE: Final = [
         expansion=_right_shift,
     ),
     # Each branch is also restricted to the pairs that take it.
-    Op("where", Takes.ANY, lambda r, c, a, b: [None, [], []]),
+    Op("where", Takes.ANY, lambda r, c, a, b: [None, [], []], bounds=intervals.chosen),
 ]

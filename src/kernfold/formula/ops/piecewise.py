@@ -5,6 +5,7 @@ from typing import Final
 
 from kernfold.formula.dtypes import FLOATS
 from kernfold.formula.node import Node, apply
+from kernfold.formula.ops import intervals
 from kernfold.formula.ops.basic import slope_of_abs
 from kernfold.formula.ops.record import (
     Argument,
@@ -89,8 +90,22 @@ TABLE: Final = [
     _rounding("trunc", "round_inwards", "x without its fraction", "fix"),
     _rounding("round", "round_to_even", "The nearest whole number; halves go to the even one", "around"),
     # The nearest value of the narrow type, still as a float32.
-    Op("round_to_float16", Takes.FLOATS, lambda r, a: [[]], cost=8, argument=Argument.EXACT),
-    Op("round_to_bfloat16", Takes.FLOATS, lambda r, a: [[]], cost=7, argument=Argument.EXACT),
+    Op(
+        "round_to_float16",
+        Takes.FLOATS,
+        lambda r, a: [[]],
+        cost=8,
+        argument=Argument.EXACT,
+        bounds=intervals.monotone(is_exact=True),
+    ),
+    Op(
+        "round_to_bfloat16",
+        Takes.FLOATS,
+        lambda r, a: [[]],
+        cost=7,
+        argument=Argument.EXACT,
+        bounds=intervals.monotone(is_exact=True),
+    ),
     Op(
         "floor_divide",
         Takes.NUMBERS,
@@ -108,7 +123,7 @@ TABLE: Final = [
         expansion=_remainder,
     ),
     # The exact remainder of floats, with the sign of the first.
-    Op("fmod", Takes.FLOATS, cost=25),
+    Op("fmod", Takes.FLOATS, cost=25, bounds=intervals.left_over),
     # Of integers, rounded towards 0. The divisor is neither 0 nor -1.
     Op("truncated_quotient", Takes.BITS, cost=25),
     Op(
@@ -125,6 +140,7 @@ TABLE: Final = [
         lambda r, a, b: [[slope_of_abs(a), apply("copysign", 1, b)], None],
         Manual("copysign(x, y)", "`abs(x)` with the sign bit of y", "copysign", kinks="0 at x = 0"),
         argument=Argument.EXACT,
+        bounds=intervals.with_any_sign,
     ),
     Op(
         "nextafter",

@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple, NoReturn
 
 from kernfold.formula.dtypes import FLOAT32
 from kernfold.formula.node import Node, apply, const
+from kernfold.formula.ops.intervals import Rule
 
 # A partial derivative is a product, given as its factors so that the reverse pass can move some out of the sum.
 # The first may be a boolean: where it fails the derivative is absent, even if it would multiply an infinity.
@@ -86,7 +87,8 @@ class Op:
     """`partials(result, *args)` gives one entry per argument, None where the derivative is absent.
 
     `expansion(lowering, *args)` writes the op on scalars, in ops that have none. For an op that has none itself,
-    `cost` is roughly its instructions, for the scheduler. An op without a `manual` is not offered to users as it is.
+    `cost` is roughly its instructions, for the scheduler, and `bounds` is its interval rule, without which no pair is
+    skipped on its account. An op without a `manual` is not offered to users as it is.
     """
 
     name: str
@@ -96,6 +98,7 @@ class Op:
     cost: int = 1
     argument: Argument = Argument.ANY
     expansion: Callable[..., Node] | None = None
+    bounds: Rule | None = None
 
 
 def like(node: Node, value: float) -> Node:

@@ -13,6 +13,7 @@ import numpy as np
 
 from kernfold.formula.dtypes import MANTISSA_BITS
 from kernfold.formula.node import Node, apply
+from kernfold.formula.ops import intervals
 from kernfold.formula.ops.piecewise import maximum
 from kernfold.formula.ops.record import (
     POSITIVES,
@@ -190,6 +191,7 @@ TABLE: Final = [
         lambda r, a: [[like(r, 2 / math.sqrt(math.pi)), _gaussian(a)]],
         Manual("erf(x)", "The error function", "erf", 3),
         cost=45,
+        bounds=intervals.monotone(),
     ),
     Op(
         "erfc",
@@ -197,6 +199,7 @@ TABLE: Final = [
         lambda r, a: [[like(r, -2 / math.sqrt(math.pi)), _gaussian(a)]],
         Manual("erfc(x)", "`1 - erf(x)`", "erfc", 7, flushed=1),
         cost=50,
+        bounds=intervals.monotone(falls=True, never_negative=True),
     ),
     Op(
         "lgamma",

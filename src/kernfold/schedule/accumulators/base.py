@@ -1,12 +1,14 @@
 """What the loop nest asks of a reduction."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Generic, NamedTuple, TypeVar
 
 from kernfold.formula import scalars
 from kernfold.formula.dtypes import INT64
 from kernfold.formula.loops import Nest
 from kernfold.formula.node import Node
+from kernfold.formula.ops.intervals import Range
 from kernfold.problem.reductions import Reduction
 from kernfold.schedule.compensated import Masks
 from kernfold.schedule.evaluate import Evaluator, Scope
@@ -53,6 +55,18 @@ class Chunk(NamedTuple):
             for counter, value in zip(self.nest.counters[1:], rest, strict=True):
                 position = position * counter.length + value
             yield position, [self.values(which) for which in wanted]
+
+
+class Box(NamedTuple):
+    """The ranges of a reduction's inputs over some columns, and the lowest of their indices."""
+
+    ranges: Sequence[Sequence[Range]]
+    value_of: Callable[[Node], Value]
+    first_index: Value
+
+
+def any_of(conditions: Iterable[Value]) -> Value:
+    return reduce(Value.__or__, conditions)
 
 
 class _ScratchCell(NamedTuple):
@@ -107,7 +121,8 @@ class PerComponent(Generic[State]):
 class Accumulator:
     """A reduction as a monoid, written in the loop program. It is constructed holding the identity.
 
-    A task absorbs columns in ascending order, then finishes; or it saves, and another task merges and finishes.
+    A task absorbs columns, then finishes; or it saves, and another task merges and finishes. Columns come in ascending
+    order unless the task prunes.
     """
 
     def __init__(self, task: Task, reduction: Reduction, first_result: int, row_factor: Value | None) -> None:
@@ -124,6 +139,10 @@ class Accumulator:
 
     def settle(self) -> None:
         """Called after at most a block of columns, and before saving or finishing."""
+
+    def is_moved_by(self, box: Box) -> Value:
+        """Whether a column within `box` may count, given those that have been absorbed and settled."""
+        raise NotImplementedError
 
     def save(self) -> None:
         """Leave the state in the task's record."""

@@ -7,8 +7,10 @@ from typing import Final
 
 from kernfold.formula.dtypes import FLOAT64, LARGEST
 from kernfold.formula.ops.elementary import LOG2_E
-from kernfold.problem.reductions import WeightedLogSumExp
-from kernfold.schedule.accumulators.base import Accumulator, Chunk, PerComponent
+from kernfold.formula.ops.intervals import Range, either
+from kernfold.problem.reductions import SoftmaxSum, WeightedLogSumExp
+from kernfold.schedule.accumulators.base import Accumulator, Box, Chunk, PerComponent, any_of
+from kernfold.schedule.accumulators.floors import Floor
 from kernfold.schedule.accumulators.sums import merge_unroll
 from kernfold.schedule.compensated import CompensatedSum
 from kernfold.schedule.ir import Builder, Cell, NewCell, Value
@@ -62,12 +64,19 @@ class LogSumExpAccumulator(Accumulator):
 
     def start(self) -> None:
         self._sums = PerComponent(self.task, self.width, partial(_ShiftedSum, self.builder, self.dtype))
+        self._floors = self._new_floors(self.width)
+
+    def _new_floors(self, count: int) -> list[Floor]:
+        # An average has the errors of its numerator and of its divisor.
+        sums = 2 if isinstance(self.reduction, SoftmaxSum) else 1
+        return [Floor(self.task, self.dtype, sums) for _ in range(count * self.task.prunes)]
 
     def absorb(self, chunk: Chunk) -> None:
         is_weighted = isinstance(self.reduction, WeightedLogSumExp)
         for component, (scores, *factors) in chunk.components(*range(1 + is_weighted)):
             state = self._sums[component]
-            together, weights = state.weigh(chunk.padded(scores, -math.inf))
+            rescale = self._floors[component].scale if self._floors and isinstance(component, int) else None
+            together, weights = state.weigh(chunk.padded(scores, -math.inf), rescale)
             if is_weighted:
                 state.total.add_products(zip(weights, factors[0], strict=True), chunk.masks)
             else:
@@ -76,6 +85,25 @@ class LogSumExpAccumulator(Accumulator):
     def settle(self) -> None:
         for _, state in self._sums:
             state.total.settle()
+        for component, floor in enumerate(self._floors):
+            floor.note(self._sums[component].total.value())
+
+    def _moves(self, box: Box, floor: Floor, component: int, factor: Range | None) -> Value:
+        """Of the weights of a score, times a factor."""
+        score = box.ranges[0][component]
+        size = self.builder.once(
+            (self, component), lambda: _weight(box.value_of(score.high), self._sums[component].shift.get())
+        )
+        if factor is None:
+            return floor.is_moved_by(size, box.value_of(score.unsure))
+        return floor.is_moved_by(size * box.value_of(factor.size), box.value_of(either(score.unsure, factor.unsure)))
+
+    def is_moved_by(self, box: Box) -> Value:
+        is_weighted = isinstance(self.reduction, WeightedLogSumExp)
+        return any_of(
+            self._moves(box, floor, component, box.ranges[1][component] if is_weighted else None)
+            for component, floor in enumerate(self._floors)
+        )
 
     def save(self) -> None:
         shifts, totals = (self.task.reserve(self.dtype, self.width).of(self.task.record) for _ in range(2))
@@ -117,10 +145,13 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         self._count = self.reduction.formulas[1].size
         zero = self.builder.const(0, self.dtype)
         self._weighted = PerComponent(self.task, self._count, partial(CompensatedSum, zero))
+        self._weighted_floors = self._new_floors(self._count)
 
     def _rescale(self, factor: Value) -> None:
         for _, total in self._weighted:
             total.scale(factor)
+        for floor in self._floors + self._weighted_floors:
+            floor.scale(factor)
 
     def absorb(self, chunk: Chunk) -> None:
         together, weights = self._sums[0].weigh(chunk.padded(chunk.values(0), -math.inf), self._rescale)
@@ -132,6 +163,12 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         super().settle()
         for _, total in self._weighted:
             total.settle()
+        for component, floor in enumerate(self._weighted_floors):
+            floor.note(self._weighted[component].value())
+
+    def is_moved_by(self, box: Box) -> Value:
+        averaged = zip(self._weighted_floors, box.ranges[1], strict=True)
+        return any_of([super().is_moved_by(box), *(self._moves(box, floor, 0, value) for floor, value in averaged)])
 
     def save(self) -> None:
         super().save()

@@ -53,6 +53,30 @@ class Walk:
     banded: bool = False
 
 
+class Role(Enum):
+    """The programs of a pruned call."""
+
+    PROBE = auto()
+    SORT = auto()
+    FOLD = auto()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a pruned call groups its columns."""
+
+    role: Role
+    leaf: int  # columns that are skipped or visited together
+    fan_bits: int  # a node of the tree has 2 ** this many children
+    item_lanes: int  # of the kernels that take one point or node a lane
+    merges: bool  # whether kernels sort the keys, rather than NumPy
+    column_bytes: int = 0  # in shared memory
+    # Whether rows meet the columns of their own segment alone, and whether tables list the points by segment.
+    segmented: bool = False
+    sorted_rows: bool = False
+    sorted_cols: bool = False
+
+
 @dataclass(frozen=True)
 class Schedule:
     """With the problem, all that the code depends on. It changes speed and the order of sums, and nothing else."""
@@ -69,7 +93,9 @@ class Schedule:
     split: bool = False  # tasks leave partial results, which a second kernel merges
     batch_rank: int = 1
     index_dtype: str = "int32"
-    walk: Walk | None = None  # None visits all pairs
+    walk: Walk | None = None  # None visits all pairs,
+    tiling: Tiling | None = None  # or with this, those that matter
+    gate: bool | None = None  # the kernels run only if a word in memory is this
 
     @property
     def rows_per_task(self) -> int:

@@ -15,6 +15,7 @@ def library(isa: str, lanes: int) -> Library:
         **PORTABLE,
         "any_lane": lambda condition: condition,  # a branch on a vector asks just that
         "capped": lambda x, bound: (x < bound).where(x, bound),
+        "floored": lambda x, bound: (x > bound).where(x, bound),
         "rough_div": Value.__truediv__,
         "moderate_div": Value.__truediv__,
         "flushing_reciprocal": lambda x: x.builder.op("div", 1, x),

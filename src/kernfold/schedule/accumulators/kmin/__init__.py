@@ -5,11 +5,12 @@ from functools import partial
 
 from kernfold.formula.dtypes import FLOATS
 from kernfold.problem.reductions import KMax, KMin
-from kernfold.schedule.accumulators.base import Accumulator, Chunk, Component, PerComponent
+from kernfold.schedule.accumulators.base import Accumulator, Box, Chunk, Component, PerComponent, any_of
 from kernfold.schedule.accumulators.kmin.bitonic import BufferedList, padded_length
 from kernfold.schedule.accumulators.kmin.lists import QueuedList, Shared, ShortList, SortedList
 from kernfold.schedule.accumulators.kmin.orders import FloatOrder, IntegerOrder
 from kernfold.schedule.evaluate import worst_value
+from kernfold.schedule.ir import Value
 from kernfold.schedule.plan import LONGEST_QUEUED_LIST
 
 
@@ -42,6 +43,13 @@ class KMinAccumulator(Accumulator):
         for component, (values,) in chunk.components(0):
             self._list(component).absorb(values, chunk.pairs)
 
+    def is_moved_by(self, box: Box) -> Value:
+        verdicts = []
+        for component, each in enumerate(box.ranges[0]):
+            best = box.value_of(each.high if self._order.descending else each.low)
+            verdicts.append(self._list(component).may_take(best, box.first_index) | box.value_of(each.unsure))
+        return any_of(verdicts)
+
     def save(self) -> None:
         for each in self._every_list():
             each.save()
@@ -55,8 +63,10 @@ class KMinAccumulator(Accumulator):
         for each in self._every_list():
             for slot, entry in each.entries():
                 value, column = self._order.value(entry), entry.column
-                if self.task.schedule.walk:
+                if self.task.may_be_empty:
                     is_padding = ~each.is_filled(entry)
                     value = is_padding.where(worst_value(self.dtype, self._order.descending), value)
                     column = is_padding.where(-1, column)
                 write(slot * self.width + each.component, {"value": value, **self.task.picked(column)})
+                if not isinstance(slot, int) or slot == each.k - 1:
+                    write(each.component, {"limit": value})

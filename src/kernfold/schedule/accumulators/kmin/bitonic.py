@@ -90,7 +90,7 @@ class BufferedList(SortedList):
                 self._pass(start, run_bits, (top - step) * _LEVELS)
         self._clear_from(length)
         self._next_slot.set(b.const(length, INT32))
-        self.worst_held.set(self.order.value(Entry(*(each.get(self.k - 1) for each in self._memory()))))
+        self.hold(Entry(*(each.get(self.k - 1) for each in self._memory())))
 
     def _append(self, entries: Sequence[Entry], enter: Sequence[Value]) -> None:
         b, memory = self.builder, self._memory()

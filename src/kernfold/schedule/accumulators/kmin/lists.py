@@ -1,4 +1,4 @@
-"""Sorted lists that grow by insertion. Columns come in order and must beat what is held, so ties keep the first."""
+"""Sorted lists that grow by insertion. Where columns come in order, one must beat what is held, so ties keep the first."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -44,7 +44,20 @@ class SortedList:
     def __init__(self, shared: Shared, new_cell: NewCell) -> None:
         self.task, self.order, self.k, self._sections, self.scratch, nothing_held = shared
         self.builder = self.task.builder
-        self.worst_held = new_cell(nothing_held)
+        self._worst_held = new_cell(nothing_held)
+        self._worst_column = new_cell(self.order.empty.column) if self.task.prunes else None
+
+    def hold(self, worst: Entry) -> None:
+        """Note the last entry."""
+        self._worst_held.set(self.order.value(worst))
+        if self._worst_column:
+            self._worst_column.set(worst.column)
+
+    def may_take(self, best: Value, first_column: Value) -> Value:
+        """Whether a number no better than `best` may enter, from that column or a later one."""
+        assert self._worst_column
+        loses_ties = best.equals(self._worst_held.get()) & (first_column > self._worst_column.get())
+        return self.may_enter(best) & ~loses_ties
 
     def clear(self) -> None:
         """Empty what the list holds outside its cells."""
@@ -70,7 +83,7 @@ class SortedList:
         return self.builder.loop(0, self.builder.const(self.k, INT64), unroll=unroll)
 
     def may_enter(self, value: Value, pair: Pair | None = None) -> Value:
-        may_enter = self.order.may_enter(value, self.worst_held.get())
+        may_enter = self.order.may_enter(value, self._worst_held.get())
         return may_enter & pair.present if pair and pair.present else may_enter
 
     def may_merge(self, entry: Entry) -> Value:
@@ -95,7 +108,7 @@ class ShortList(SortedList):
         insertion = _Insertion(self.order, entry)
         for cell in self._cells:
             cell.set(insertion.step(cell.get()))
-        self.worst_held.set(self.order.value(self._cells[-1].get()))
+        self.hold(self._cells[-1].get())
 
     def absorb(self, values: Sequence[Value], pairs: Sequence[Pair]) -> None:
         with self.builder.when(reduce(Value.__or__, map(self.may_enter, values, pairs))):
@@ -137,7 +150,7 @@ class QueuedList(SortedList):
             self.store(slot, entry)
         for cell in self._queue:
             cell.set(self.order.empty)
-        self.worst_held.set(self.order.value(self.load(self.task.record, self.k - 1)))
+        self.hold(self.load(self.task.record, self.k - 1))
 
     def _offer(self, enters: Value, entry: Callable[[], Entry]) -> None:
         b = self.builder

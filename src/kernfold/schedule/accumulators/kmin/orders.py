@@ -31,7 +31,7 @@ class IntegerOrder:
     """An integer may have the key of an empty slot, which only the column then tells apart."""
 
     def __init__(self, task: Task, dtype: str, descending: bool) -> None:
-        self.dtype, self.descending = dtype, descending
+        self.dtype, self.descending, self.in_any_order = dtype, descending, task.prunes
         key_dtype, b = SAME_WIDTH_INT.get(dtype, dtype), task.builder
         self.empty = Entry(b.const(LARGEST[key_dtype], key_dtype), b.const(-1, task.schedule.index_dtype))
 
@@ -69,7 +69,11 @@ class FloatOrder(IntegerOrder):
         return _flip_negatives(super().value(entry)).bits_as(self.dtype)
 
     def precedes(self, newcomer: Entry, held: Entry) -> Value:
+        if self.in_any_order:
+            return (newcomer.key < held.key) | (newcomer.key.equals(held.key) & (newcomer.column < held.column))
         return newcomer.key < held.key
 
     def may_enter(self, value: Value, worst_held: Value) -> Value:
+        if self.in_any_order:
+            return ~(value < worst_held if self.descending else value > worst_held)
         return ~(value <= worst_held if self.descending else value >= worst_held)

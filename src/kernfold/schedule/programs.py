@@ -1,0 +1,27 @@
+"""The kernels that a schedule asks for."""
+
+from kernfold.formula.dtypes import INT32
+from kernfold.problem.problem import Problem
+from kernfold.schedule import nest, pruning
+from kernfold.schedule.arguments import ArgumentLayout
+from kernfold.schedule.ir import Do, Kernel, Library, Ref, When
+from kernfold.schedule.nest import Program
+from kernfold.schedule.plan import Schedule
+
+
+def _gated(kernel: Kernel, word: int, is_open: bool) -> Kernel:
+    gate, state, runs = Ref("gate", f"*{INT32}"), Ref("gate_state", INT32), Ref("gate_runs", "bool")
+    test = [
+        Do("argument", (), gate, word),
+        Do("load", (gate,), state, 0),
+        Do("eq", (state, Ref("", INT32, constant=int(is_open))), runs),
+    ]
+    return kernel._replace(body=[*test, When(runs, kernel.body)])
+
+
+def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
+    program = (pruning if schedule.tiling else nest).build_program(problem, schedule, library)
+    if schedule.gate is None:
+        return program
+    word = ArgumentLayout(problem, schedule).table("gate")
+    return program._replace(kernels=[_gated(kernel, word, schedule.gate) for kernel in program.kernels])
