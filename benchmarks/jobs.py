@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from scipy.spatial import cKDTree
 
 import kernfold as kf
 
@@ -25,33 +26,66 @@ def lazy_tensor_of(package, on_gpu):
     return LazyTensor
 
 
-def _matern(d2):
-    r = (5 * d2).sqrt() / BANDWIDTH
+def _matern(d2, s=BANDWIDTH):
+    r = (5 * d2).sqrt() / s
     return (1 + r + r**2 / 3) * (-r).exp()
 
 
 # The same text serves kernfold's lazy arrays, pykeops's and dense tensors.
 KERNELS = {
-    "Gaussian": lambda d2: (-d2 / (2 * BANDWIDTH**2)).exp(),
-    "Laplace": lambda d2: (-d2.sqrt() / BANDWIDTH).exp(),
-    "Cauchy": lambda d2: 1 / (1 + d2 / BANDWIDTH**2),
+    "Gaussian": lambda d2, s=BANDWIDTH: _scores(d2, s).exp(),
+    "Laplace": lambda d2, s=BANDWIDTH: (-d2.sqrt() / s).exp(),
+    "Cauchy": lambda d2, s=BANDWIDTH: 1 / (1 + d2 / s**2),
     "Matern 5/2": _matern,
 }
 
 
-def _scores(d2):
-    return -d2 / (2 * BANDWIDTH**2)
+def _scores(d2, s):
+    return -d2 / (2 * s**2)
 
 
 def _phase(x_i, y_j):
     return FREQUENCY * (x_i * y_j).sum(-1)
 
 
-def _product(work, x_i, y_j, b):
+def _product(work, x_i, y_j, b, s):
     if work == "complex exponential":
         return (1j * _phase(x_i, y_j)).exp() @ b
     name = {"gradients": "Gaussian", "kf.matern": "Matern 5/2"}.get(work, work)
-    return KERNELS[name](((x_i - y_j) ** 2).sum(-1)) @ b
+    return KERNELS[name](((x_i - y_j) ** 2).sum(-1), s) @ b
+
+
+def _in_clusters(points, generator, size):
+    centres = torch.rand(20, points.shape[-1], generator=generator)
+    return [size * each + centres[torch.randint(20, (len(each),), generator=generator)] for each in points]
+
+
+def _with_outliers(points, generator):
+    """One point in a thousand is up to 1,000 away from the clusters."""
+    points = torch.stack(_in_clusters(points, generator, 0.01))
+    points[:, ::1000] = 1000 * torch.rand(points[:, ::1000].shape, generator=generator)
+    return points
+
+
+def _on_a_sphere(points, generator):
+    directions = torch.randn(points.shape, generator=generator)
+    return directions / (2 * directions.norm(dim=-1, keepdim=True))
+
+
+def _of_a_photograph(points, generator):
+    from sklearn.datasets import load_sample_image
+
+    colours = torch.tensor(load_sample_image("china.jpg")).reshape(-1, 3) / 255
+    return [colours[torch.randperm(len(colours), generator=generator)[: len(each)]] for each in points]
+
+
+# From the even points of both sides.
+SHAPES = {
+    "clustered": functools.partial(_in_clusters, size=0.03),
+    "tight clusters with far outliers": _with_outliers,
+    "on a sphere": _on_a_sphere,
+    "the colours of a photograph": _of_a_photograph,
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +98,8 @@ class Job:
     must: float | None = None
     aim: float | None = None
     peer: str = "pykeops"
-    clustered: bool = False
+    shape: str | None = None
+    bandwidth: float = BANDWIDTH
     offset: float = 0
     dtype: torch.dtype = torch.float32
     dimension: int = 3
@@ -82,7 +117,8 @@ class Job:
             f"k = {self.neighbours}": self.neighbours != Job.neighbours,
             f"{self.batches} batches": self.batches,
             size: True,
-            "clustered": self.clustered,
+            f"s = {self.bandwidth:.2g}": self.bandwidth != BANDWIDTH,
+            self.shape: self.shape,
             f"{self.offset:,} from the origin": self.offset,
         }
         return ", ".join([work, *(text for text, applies in details.items() if applies)])
@@ -92,6 +128,9 @@ class Job:
         if self.work == "complex exponential":
             # Its terms cancel, and the phase amplifies its own rounding.
             return 2e-5
+        if self.bandwidth != BANDWIDTH:
+            # Few terms count, and each amplifies the rounding of its exponent.
+            return 20 * torch.finfo(self.dtype).eps
         return 2e-6 if self.dtype == torch.float32 else 1e-14
 
     def inputs(self, device):
@@ -99,9 +138,8 @@ class Job:
         m, n, batch = self.rows, self.cols or self.rows, [self.batches] if self.batches else []
         shapes = ((m, self.dimension), (n, self.dimension), (n, self.columns))
         x, y, b = (torch.rand(*batch, *shape, generator=generator, dtype=self.dtype) for shape in shapes)
-        if self.clustered:
-            centres = torch.rand(20, 3, generator=generator)
-            x, y = (0.03 * p + centres[torch.randint(20, (len(p),), generator=generator)] for p in (x, y))
+        if self.shape:
+            x, y = SHAPES[self.shape](torch.stack([x, y]), generator)
         # Wide points shrink, so that the kernel does not vanish.
         x, y = ((p if self.dimension < 16 else p * 2 / self.dimension**0.5) + self.offset for p in (x, y))
         if self.work == "complex exponential":
@@ -111,13 +149,17 @@ class Job:
     def _results(self, x_i, y_j, nearest, x, y, b):
         if self.work in ("log-sum-exp", "k-NN"):
             d2 = ((x_i - y_j) ** 2).sum(-1)
-            return [nearest(d2, self.neighbours, x.ndim - 1) if self.work == "k-NN" else _scores(d2).logsumexp(dim=1)]
-        result = _product(self.work, x_i, y_j, b)
+            return [
+                nearest(d2, self.neighbours, x.ndim - 1)
+                if self.work == "k-NN"
+                else _scores(d2, self.bandwidth).logsumexp(dim=1)
+            ]
+        result = _product(self.work, x_i, y_j, b, self.bandwidth)
         return [result, *torch.autograd.grad(result.sum(), (x, y, b))] if self.work == "gradients" else [result]
 
     def kernfold(self, x, y, b):
         if self.work == "kf.matern":
-            return [kf.matern(((kf.rows(x) - kf.cols(y)) ** 2).sum(-1) / BANDWIDTH**2, 2.5) @ b]
+            return [kf.matern(((kf.rows(x) - kf.cols(y)) ** 2).sum(-1) / self.bandwidth**2, 2.5) @ b]
         return self._results(kf.rows(x), kf.cols(y), lambda d2, k, axis: d2.kmin(k, axis)[1], x, y, b)
 
     def keops(self, x, y, b):
@@ -132,6 +174,12 @@ class Job:
         return self._results(x_i, y_j, lambda d2, k, axis: d2.argKmin(k, dim=axis), x, y, b)
 
     def run_peer(self, x, y, b):
+        if self.peer == "prune=False":
+            with kf.pruning(False):
+                return self.kernfold(x, y, b)
+        if self.peer == "cKDTree":
+            tree = cKDTree(y.numpy(), balanced_tree=False)
+            return [torch.from_numpy(tree.query(x.numpy(), self.neighbours, workers=-1)[1])]
         return self.pykeops(x, y, b) if self.peer == "pykeops" else [_compiled_gaussian(x, y, b)]
 
     def error(self, results, x, y, b):
@@ -144,23 +192,23 @@ class Job:
         d2 = ((x[i, None] - y) ** 2).sum(-1)
         got = [results[0][i]]
         if self.work == "log-sum-exp":
-            want = [_scores(d2).logsumexp(1)]
+            want = [_scores(d2, self.bandwidth).logsumexp(1)]
         elif self.work == "k-NN":
             got, want = [d2.gather(1, got[0])], [d2.topk(self.neighbours, largest=False).values]
         else:
-            want = [_product(self.work, x[i, None], y, b)]
+            want = [_product(self.work, x[i, None], y, b, self.bandwidth)]
         if self.work == "gradients":
             got += [results[1][i], results[2][j], results[3][j]]
-            want += _gaussian_gradients(x, y, b, i, j)
+            want += _gaussian_gradients(x, y, b, i, j, self.bandwidth)
         errors = [
             float((g.detach().reshape(w.shape) - w).abs().max() / w.abs().max()) for g, w in zip(got, want, strict=True)
         ]
         return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
-def _gaussian_gradients(x, y, b, i, j):
+def _gaussian_gradients(x, y, b, i, j, s):
     def total(x, y, b):
-        return (KERNELS["Gaussian"](((x[:, None] - y) ** 2).sum(-1)) @ b).sum()
+        return (KERNELS["Gaussian"](((x[:, None] - y) ** 2).sum(-1), s) @ b).sum()
 
     return [torch.func.grad(total)(x[i], y, b), *torch.func.grad(total, (1, 2))(x, y[j], b[j])]
 
@@ -179,9 +227,27 @@ def _variants(size, must, laplace=(None, None)):
     """The target for the Gaussian holds on other data, and for other kernels as far as their arithmetic allows."""
     odd = Job("Gaussian", size - size // 33, size + size // 17 + 1, must=must)
     others = [Job("Laplace", size, None, *laplace), Job("Cauchy", size), Job("Matern 5/2", size)]
-    moved = [Job("Gaussian", size, must=must, clustered=True), Job("Gaussian", size, must=must, offset=100)]
+    moved = [Job("Gaussian", size, must=must, shape="clustered"), Job("Gaussian", size, must=must, offset=100)]
     return [odd, *moved, *others]
 
+
+def _unpruned(size, s):
+    """kernfold against itself, on other formulas and on uneven points. In D dimensions, as many lie within s."""
+    job = functools.partial(Job, rows=size, peer="prune=False", bandwidth=s)
+    searches = functools.partial(job, "k-NN", bandwidth=BANDWIDTH)
+    jobs = [job(work) for work in ("Laplace", "Matern 5/2", "log-sum-exp", "gradients")]
+    jobs += [job("Gaussian", dtype=torch.float64), job("Gaussian", columns=16), searches(neighbours=100)]
+    for shape, width in (("tight clusters with far outliers", s / 10), ("the colours of a photograph", s)):
+        rows = min(size, 273_280) if "photograph" in shape else size
+        jobs += [job("Gaussian", rows=rows, shape=shape, bandwidth=width), searches(rows=rows, shape=shape)]
+    jobs.append(searches(shape="on a sphere"))
+    for dimension in (1, 2, 6):
+        width = (2 * math.pi) ** (1.5 / dimension - 0.5) * s ** (3 / dimension)
+        jobs += [job("Gaussian", dimension=dimension, bandwidth=width), searches(dimension=dimension)]
+    return jobs
+
+
+_FAR_SPHERE = {"bandwidth": 0.01, "shape": "on a sphere", "offset": 100}
 
 SUITES = {
     "gpu": [
@@ -213,6 +279,25 @@ SUITES = {
         Job("Gaussian", 20_480, must=4, aim=10, dtype=torch.float64),
         Job("complex exponential", 20_480, must=4, aim=10),
     ],
+    "gpu-pruning": [
+        Job("Gaussian", 1_024_000, must=25, aim=70, bandwidth=0.01),
+        Job("Gaussian", 1_024_000, must=12, aim=35, bandwidth=0.02),
+        Job("Gaussian", 1_024_000, must=3.5, aim=7, bandwidth=0.05),
+        Job("Gaussian", 1_024_000, must=20, aim=50, **_FAR_SPHERE),
+        Job("k-NN", 1_024_000, must=35, aim=120),
+        *(Job("Gaussian", size, must=0.95, aim=1, peer="prune=False") for size in (80_000, 102_400, 512_000)),
+    ],
+    "cpu-pruning": [
+        Job("Gaussian", 20_000, must=100, aim=300, bandwidth=0.01),
+        Job("Gaussian", 20_000, must=100, aim=300, **_FAR_SPHERE),
+        Job("Gaussian", 20_000, must=3, aim=10, bandwidth=0.01, peer="prune=False"),
+        Job("Gaussian", 20_000, must=3, aim=10, peer="prune=False", **_FAR_SPHERE),
+        Job("k-NN", 50_000, must=25, aim=80),
+        Job("k-NN", 204_800, must=1, aim=3, peer="cKDTree"),
+        *(Job("Gaussian", size, must=0.95, aim=1, peer="prune=False") for size in (8000, 20_000)),
+    ],
+    "gpu-uneven": _unpruned(512_000, 0.01),
+    "cpu-uneven": _unpruned(50_000, 0.01),
     "many-cores": [Job("Gaussian", 40_960, must=22, aim=40), Job("Gaussian", 40_960, peer="torch.compile")],
 }
 FIRST_CALL = Job("Gaussian", 100, must=20, aim=60)

@@ -80,10 +80,11 @@ def main():
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")
 
-    fitting = ["gpu"] * torch.cuda.is_available() + ["many-cores" if kf.get_num_threads() >= 16 else "cpu"]
+    fitting = ["gpu", "gpu-pruning"] * torch.cuda.is_available()
+    fitting += ["many-cores"] if kf.get_num_threads() >= 16 else ["cpu", "cpu-pruning"]
     passed = []
     for suite in options.suites or fitting:
-        device = "cuda" if suite == "gpu" else "cpu"
+        device = "cuda" if suite.startswith("gpu") else "cpu"
         print(f"\n{hardware(device)}; torch {torch.__version__}, pykeops {metadata.version('pykeops')}\n")
         print("| work | peer | peer, ms | kernfold, ms | ratio | kernfold.keops, ms | ratio | must | aim | errors |")
         print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|")

@@ -4,10 +4,12 @@ import tempfile
 import pytest
 import torch
 
+import kernfold as kf
 from kernfold.frameworks import torch as torch_framework
 from kernfold.frameworks.torch_tools import torch_tools
 from kernfold.runtime import launch
 from kernfold.runtime.launch import Launch
+from kernfold.runtime.pruning.pruner import Pruner
 from kernfold.sparse import band
 
 
@@ -66,3 +68,23 @@ def pieces(request, monkeypatch):
     band._shared.cache_clear()
     yield request.param == "in pieces"
     band._shared.cache_clear()
+
+
+@pytest.fixture
+def visited(monkeypatch):
+    """For each call of the test that prunes, the share of the tiles that it visited."""
+    shares, fold = [], Pruner._fold
+
+    def recording(self, call, order):
+        fold(self, call, order)
+        shares.append(self.visited_share(call))
+
+    monkeypatch.setattr(Pruner, "_fold", recording)
+    return shares
+
+
+@pytest.fixture
+def pruned(visited):
+    """`visited`, with every call pruning that can."""
+    with kf.pruning(True):
+        yield visited

@@ -21,8 +21,9 @@ from kernfold.runtime import cpu_launch, cuda_launch
 from kernfold.runtime.routines import routine_kernel
 from kernfold.schedule.body import body_of
 from kernfold.schedule.neighbours import Search, Words
-from kernfold.schedule.plan import Multiprocessors, choose_plan, gpu_schedules
+from kernfold.schedule.plan import Multiprocessors, Role, choose_plan, gpu_schedules
 from kernfold.schedule.plan.pair_sets import gpu_list_schedule, gpu_range_schedules
+from kernfold.schedule.plan.pruning import pruning_plan
 
 H100 = Multiprocessors(132)
 ARCHITECTURES = (75, 80, 90)
@@ -94,6 +95,34 @@ def test_cuda_compiles_every_reduction_on_every_schedule(name, dtype, launches):
     _compile_for_cuda(forward.problem, unusual, [next(architectures)])
     for launch in backward:
         _compile_for_cuda(launch.problem, _schedule(launch, H100, 5, 50), [next(architectures)])
+
+
+def _pruned_schedules(launch, machine, rows):
+    """Those of the probe, the sort and the fold."""
+    plan = pruning_plan(body_of(launch.problem), machine, 1, rows, rows, 3)
+    return [plan.for_role(role) for role in Role]
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", [name for name in REDUCTIONS if name not in ("prod", "complex prod", "wide", "dense")])
+def test_cuda_compiles_every_pruned_reduction(name, dtype, launches):
+    forward, *backward = _reduce(name, launches, grad=True, dtype=dtype)
+    architectures, is_single = itertools.cycle(ARCHITECTURES), dtype == torch.float32
+    for schedule in _pruned_schedules(forward, H100, 10**7):
+        tiling = replace(schedule.tiling, segmented=not is_single, sorted_rows=not is_single, sorted_cols=not is_single)
+        _compile_for_cuda(
+            forward.problem, replace(schedule, tiling=tiling, gate=is_single or None), [next(architectures)]
+        )
+    # The indices of a long list are a wide value.
+    for launch in backward[-1:] * (name != "kmax by sorting"):
+        _compile_for_cuda(launch.problem, _pruned_schedules(launch, H100, 10**5)[-1], [next(architectures)])
+
+
+@pytest.mark.parametrize("isa", TARGETS)
+def test_every_instruction_set_compiles_a_pruned_call(isa, launches):
+    (launch,), target = _reduce("softmax", launches), TARGETS[isa]
+    for schedule in _pruned_schedules(launch, target.unit, 10**5):
+        assert jit.compile_object(cpu_launch.generate(launch.problem, schedule, target)[1], target)
 
 
 def _pair_schedules(launch):

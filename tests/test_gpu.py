@@ -10,6 +10,7 @@ import torch
 from support import assert_close, assert_same_derivatives, clouds, dense_gauss, lazy_gauss, lazy_sqdist, run_python
 
 import kernfold as kf
+from kernfold.runtime.cuda_launch import CudaLaunch
 
 SLEEP_CYCLES = 10**9
 
@@ -50,6 +51,46 @@ def test_a_call_is_queued_on_the_current_stream_and_returns_at_once(gpu):
         assert not side.query()
     side.synchronize()
     assert torch.equal(got, want)
+
+
+def _large(gpu, s):
+    x, y = clouds(200_000, 200_000, dtype=torch.float32, device=gpu)
+    return x, y, lambda: [(-lazy_sqdist(x, y) / (2 * s**2)).exp() @ y, lazy_sqdist(x, y).kmin(3, 1)[1]]
+
+
+@pytest.mark.parametrize("s", [0.01, 0.5])
+def test_a_large_call_waits_once_and_returns_before_its_kernels_end(s, gpu, monkeypatch):
+    x, y, _ = _large(gpu, s)
+    x.requires_grad_()
+    reads, read = [], CudaLaunch.read
+    monkeypatch.setattr(CudaLaunch, "read", lambda *args: reads.append(1) or read(*args))
+    for _ in range(2):
+        reads.clear()
+        with _counted_waits() as waits:
+            total = (-lazy_sqdist(x, y.requires_grad_()) / (2 * s**2)).exp().sum(1)
+            is_running = not torch.cuda.current_stream().query()
+            total.sum().backward()
+    assert len(reads) == 1 and not waits and is_running
+
+
+def test_a_captured_graph_decides_on_the_device(gpu):
+    """The points shrink until nothing can be skipped, and each replay has the bits of the eager call."""
+    x, y, call = _large(gpu, 0.01)
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = call()
+    for scale, verdict in [(1, "used"), (0.01, "none")]:
+        x.mul_(scale), y.mul_(scale)
+        graph.replay()
+        assert f"pruning:   {verdict}" in kf.explain((-lazy_sqdist(x, y) / 2e-4).exp(), times=y)
+        assert all(map(torch.equal, results, call()))
+
+
+def test_host_arrays_are_pruned_on_the_gpu(gpu, visited):
+    x, y, _ = _large(gpu, 0.01)
+    got = lazy_sqdist(x.cpu().numpy(), y.cpu().numpy()).kmin(3, 1, device=gpu)[1]
+    assert len(visited) == 1 and visited[0] < 0.02
+    assert_close(got, lazy_sqdist(x, y).kmin(3, 1, prune=False)[1])
 
 
 def test_a_thread_that_never_touched_cuda(gpu):

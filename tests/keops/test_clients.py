@@ -56,3 +56,12 @@ def test_gpytorch(name, options, batch, device, launches):
     for got, wanted in zip(product_and_gradients(gpytorch.kernels.keops), want, strict=True):
         assert_close(got, wanted, 1e-8)
     assert {(40, 50), (50, 40)} <= pairs_visited(launches)
+
+
+def test_geomloss_is_pruned_at_a_small_blur(device, pruned):
+    from geomloss import SamplesLoss
+
+    losses = [SamplesLoss("sinkhorn", blur=0.005, backend=backend) for backend in ("online", "tensorized")]
+    for got, want in zip(*(loss_and_gradients(loss, device) for loss in losses), strict=True):
+        assert (got - want).norm() <= 1e-5 * want.norm()
+    assert len(pruned) > 40 and min(pruned) < 0.6

@@ -43,7 +43,7 @@ def _as_extremum(node: Node) -> Rule | None:
     return intervals.smaller if order.args[0] is a else intervals.larger
 
 
-def _range_of(node: Node, known: Mapping[Node, Range]) -> Range:
+def range_of(node: Node, known: Mapping[Node, Range]) -> Range:
     args = [known[arg] for arg in node.args]
     if node.op == "where" and (rule := _as_extremum(node)):
         return rule(node, *args[1:])
@@ -53,14 +53,14 @@ def _range_of(node: Node, known: Mapping[Node, Range]) -> Range:
 
 
 def enclosures(roots: Sequence[Node]) -> dict[Node, Range]:
-    """The ranges of `roots`, in terms of the values of the row and of `end_of` each value that pairs read of a column."""
+    """The ranges of `roots`, in terms of the row's values and of `end_of` each column value that pairs read."""
     per_pair = graph.walk(roots, lambda node: node.depends > COL)
     known: dict[Node, Range] = {}
-    for node in [*roots, *(arg for node in per_pair for arg in node.args)]:
+    for node in [*roots, *(arg for user in per_pair for arg in user.args)]:
         if node.depends == COL:
             known[node] = intervals.stored(end_of(node, False), end_of(node, True))
         elif node.depends < COL:
             known[node] = intervals.point(node)
     for node in per_pair:
-        known[node] = _range_of(node, known)
+        known[node] = range_of(node, known)
     return known

@@ -62,4 +62,4 @@ class CpuLaunch(Launch):
             run_tasks(entry, size_words + arguments, tasks, cost, arrays, scratch_bytes, dearest)
 
     def read(self, address: int, count: int, dtype: str, memory: Memory) -> np.ndarray:
-        return np.frombuffer((ctypes.c_char * (count * ITEMSIZE[dtype])).from_address(address), dtype)
+        return np.frombuffer(memoryview((ctypes.c_char * (count * ITEMSIZE[dtype])).from_address(address)), dtype)

@@ -1,14 +1,19 @@
 """A launch in words."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernfold.runtime.launch import Launch
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.pruning import settings
 from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import Plan
+
+if TYPE_CHECKING:
+    from kernfold.runtime.pruning.pruner import Pruner
 
 
 def _coverage(launch: Launch) -> tuple[str, str]:
@@ -31,7 +36,7 @@ def _coverage(launch: Launch) -> tuple[str, str]:
     )
 
 
-def _pruning(launch: Launch, operands: Sequence[Any], memory: Memory) -> tuple[str, Any]:
+def _pruning(launch: Launch, operands: Sequence[Any], memory: Memory) -> tuple[str, Pruner | None]:
     """With the pruner, if it is used."""
     chosen, findings = settings.current(), list[Any]()
     none = f"none: every pair{' of the set' * bool(launch.itinerary)} is visited, as"
@@ -41,15 +46,11 @@ def _pruning(launch: Launch, operands: Sequence[Any], memory: Memory) -> tuple[s
         launch.run(operands, memory)
     ((estimate, visited),) = findings
     if visited is None:
-        return (
-            f"{none} a sample needed {estimate:.0%} of them, and pruning pays up to {pruner.plan.largest_share:.0%}",
-            None,
-        )
+        most = pruner.plan.largest_share
+        return f"{none} a sample needed {estimate:.0%} of them, and pruning pays up to {most:.0%}", None
     size = f"{pruner.schedule.rows_per_task} rows x {pruner.leaf} columns"
-    return (
-        f"used: {100 * visited:.3g}% of the tiles of {size} are visited{f', at rtol = {chosen.rtol:g}' * bool(chosen.rtol)}",
-        pruner,
-    )
+    tolerance = f", at rtol = {chosen.rtol:g}" * bool(chosen.rtol)
+    return f"used: {100 * visited:.3g}% of the tiles of {size} are visited{tolerance}", pruner
 
 
 def describe(launch: Launch, operands: Sequence[Any], memory: Memory, with_source: bool) -> str:

@@ -56,7 +56,7 @@ class PrunedSizes(NamedTuple):
     row_blocks: int  # the tasks of one batch
     rows_per_task: int
     leaf: int
-    first_leaf: int  # the number of its node, a power of two that is no less than the number of leaves
+    first_leaf: int  # the number of its node, which is that of the leaves of a full tree
     key_bits: int  # of each coordinate
     samples: int  # the probe's columns
     most_needed: int  # of the probe's pairs, for pruning to pay

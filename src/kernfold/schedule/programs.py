@@ -20,7 +20,7 @@ def _gated(kernel: Kernel, word: int, is_open: bool) -> Kernel:
 
 
 def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
-    program = (pruning if schedule.tiling else nest).build_program(problem, schedule, library)
+    program = (pruning.build_program if schedule.tiling else nest.build_program)(problem, schedule, library)
     if schedule.gate is None:
         return program
     word = ArgumentLayout(problem, schedule).table("gate")

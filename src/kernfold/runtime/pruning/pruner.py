@@ -109,7 +109,7 @@ class Pruner:
             row_blocks=row_blocks,
             rows_per_task=self.schedule.rows_per_task,
             leaf=tiling.leaf,
-            first_leaf=1 << (self._leaves - 1).bit_length(),
+            first_leaf=1 << ceil_div((self._leaves - 1).bit_length(), tiling.fan_bits) * tiling.fan_bits,
             key_bits=min((_KEY_BITS - group_bits) // self._width, enough_bits, _MOST_BITS),
             samples=plan.samples,
             most_needed=int(plan.largest_share * self._probed * plan.samples),
@@ -137,7 +137,7 @@ class Pruner:
                     for at in range(passes)
                 ),
             ]
-        levels = range(0, max(sizes.first_leaf.bit_length() - 1, 1), self._tiling.fan_bits)
+        levels = range(0, sizes.first_leaf.bit_length(), self._tiling.fan_bits)
         # A task might visit all its columns, and Ctrl-C must be served even then.
         dearest = (self._groups.most_cols + 100) * self.plan.pair_cost
         return [
@@ -194,10 +194,10 @@ class Pruner:
             (frozenset(map(call.memory.memory_of, own)), side, self._width)
             for own, side in zip(arrays, self._groups.sides, strict=True)
         )
-        order: _Order | None
-        if order := settings.memo.orders.get((rows, cols)):
+        known: dict[Hashable, _Order] = settings.memo.orders
+        if order := known.get((rows, cols)):
             return order
-        if order := settings.memo.orders.get((cols, rows)):
+        if order := known.get((cols, rows)):
             return order._replace(rows=order.cols, cols=order.rows)
         order = self._sorted(call)
         # While the arrays live, no others can take their addresses.

@@ -62,6 +62,7 @@ class Box(NamedTuple):
 
     ranges: Sequence[Sequence[Range]]
     value_of: Callable[[Node], Value]
+    doubt: Callable[[Node], Value]  # `value_of` an `unsure`, which may be known to be false
     first_index: Value
 
 

@@ -95,8 +95,8 @@ class LogSumExpAccumulator(Accumulator):
             (self, component), lambda: _weight(box.value_of(score.high), self._sums[component].shift.get())
         )
         if factor is None:
-            return floor.is_moved_by(size, box.value_of(score.unsure))
-        return floor.is_moved_by(size * box.value_of(factor.size), box.value_of(either(score.unsure, factor.unsure)))
+            return floor.is_moved_by(size, box.doubt(score.unsure))
+        return floor.is_moved_by(size * box.value_of(factor.size), box.doubt(either(score.unsure, factor.unsure)))
 
     def is_moved_by(self, box: Box) -> Value:
         is_weighted = isinstance(self.reduction, WeightedLogSumExp)

@@ -49,7 +49,7 @@ class ExtremumAccumulator(Accumulator):
             self._beats(
                 self._bests[component],
                 box.value_of(each.high if self._largest else each.low),
-                box.value_of(each.unsure),
+                box.doubt(each.unsure),
                 box.first_index,
             )
             for component, each in enumerate(box.ranges[0])

@@ -42,7 +42,7 @@ class SumAccumulator(Accumulator):
         for component, (term, factor) in enumerate(zip(*box.ranges, strict=True)):
             sizes = box.value_of(term.size), box.value_of(factor.size)
             if self._floors:
-                unsure = box.value_of(either(term.unsure, factor.unsure))
+                unsure = box.doubt(either(term.unsure, factor.unsure))
                 verdicts.append(self._floors[component].is_moved_by(sizes[0] * sizes[1], unsure))
             else:
                 verdicts.append(sizes[0].cast(BOOL) & sizes[1].cast(BOOL))

@@ -11,7 +11,7 @@ from kernfold.schedule.plan.work import Work, ceil_div, largest_power_of_two, sp
 _LOOPED_CODE_SIZE: Final = 800
 
 _TASKS: Final = 256
-_LONGEST_REGISTER_LIST: Final = 16
+LONGEST_REGISTER_LIST: Final = 16
 # In vector instructions: about 20 microseconds and 30 milliseconds.
 _SHORTEST_TASK: Final = 100_000
 _LONGEST_TASK: Final = 150_000_000
@@ -33,16 +33,16 @@ def cpu_schedule(body: Body, work: Work, unit: VectorUnit, rows: int) -> Schedul
         copies = min(in_flight, unit.vector_bytes // 16) if has_rows else 1
         chunk = largest_power_of_two(_LOOPED_CODE_SIZE // (work.code_size * copies), 8 if copies == 1 else 4)
     if work.list_length:
-        copies, chunk = 1, chunk if body.has_loops and work.list_length <= _LONGEST_REGISTER_LIST else 1
+        copies, chunk = 1, chunk if body.has_loops and work.list_length <= LONGEST_REGISTER_LIST else 1
     if body.is_long:
         copies = chunk = 1
-    return Schedule(lanes, copies, chunk, tile=0, longest_register_list=_LONGEST_REGISTER_LIST)
+    return Schedule(lanes, copies, chunk, tile=0, longest_register_list=LONGEST_REGISTER_LIST)
 
 
 def cpu_span(work: Work, schedule: Schedule, steps: int, longest: int) -> int:
     """The most steps that a task should take, if all of them together take `steps` and one row `longest`."""
     cost = work.per_pair * schedule.rows_per_lane
-    warm_up = schedule.rows_per_lane * work.warm_up(schedule.lanes, longest, _LONGEST_REGISTER_LIST)
+    warm_up = schedule.rows_per_lane * work.warm_up(schedule.lanes, longest, LONGEST_REGISTER_LIST)
     return min(max(steps // _TASKS, (_SHORTEST_TASK + 4 * warm_up) // cost), _LONGEST_TASK // cost)
 
 
@@ -54,11 +54,11 @@ def cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -
     groups = batches * row_blocks
 
     whole = cols * work.per_pair * copies
-    worth_a_task = _SHORTEST_TASK + 4 * copies * work.warm_up(lanes, cols, _LONGEST_REGISTER_LIST)
+    worth_a_task = _SHORTEST_TASK + 4 * copies * work.warm_up(lanes, cols, LONGEST_REGISTER_LIST)
     splits = min(ceil_div(_TASKS, max(groups, 1)), whole // worth_a_task)
     # Ctrl-C is served between tasks.
     splits = max(splits, ceil_div(whole, _LONGEST_TASK), 1)
     span = span_of(cols, min(splits, work.most_splits(groups * lanes * copies, cols)))
     columns = min(span, cols)
-    cost = copies * (columns * work.per_pair + work.warm_up(lanes, columns, _LONGEST_REGISTER_LIST) + 100)
+    cost = copies * (columns * work.per_pair + work.warm_up(lanes, columns, LONGEST_REGISTER_LIST) + 100)
     return Plan(schedule, batches, row_blocks, max(ceil_div(cols, span), 1), span, cost)

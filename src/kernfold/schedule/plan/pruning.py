@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 from kernfold.formula.dtypes import FLOAT32, ITEMSIZE
 from kernfold.schedule.body import Body, words
 from kernfold.schedule.plan import gpu
-from kernfold.schedule.plan.cpu import cpu_work
+from kernfold.schedule.plan.cpu import LONGEST_REGISTER_LIST, cpu_work
 from kernfold.schedule.plan.records import BLOCK, Machine, Multiprocessors, Role, Schedule, Tiling, VectorUnit
 from kernfold.schedule.plan.work import ceil_div, largest_power_of_two
 
@@ -61,10 +61,10 @@ def plain_cost(machine: Machine, tasks: int, task_cost: int, lanes: int) -> floa
 def _cpu_schedule(body: Body, unit: VectorUnit) -> Schedule:
     work, lanes = cpu_work(body), unit.vector_bytes // ITEMSIZE[body.float_dtype]
     in_flight = largest_power_of_two(400 // (work.code_size + work.state_registers), 8)
-    copies = 1 if work.scored or work.list_length else min(in_flight, 16 // lanes)
-    chunk = 1 if work.list_length else in_flight // copies
-    tiling = Tiling(Role.FOLD, leaf=16, fan_bits=2, item_lanes=lanes, merges=False)
-    return Schedule(lanes, copies, chunk, 0, 16, tiling=tiling)
+    copies = 1 if work.scored or work.list_length else min(in_flight, 2)
+    chunk = 1 if work.list_length > LONGEST_REGISTER_LIST else in_flight // copies
+    tiling = Tiling(Role.FOLD, leaf=32 if lanes >= 8 else 16, fan_bits=2, item_lanes=lanes, merges=False)
+    return Schedule(lanes, copies, chunk, 0, LONGEST_REGISTER_LIST, tiling=tiling)
 
 
 def _gpu_schedule(body: Body, machine: Multiprocessors, rows: int) -> Schedule:

@@ -1,40 +1,57 @@
 """Folding that can tell whether the columns within a box matter to a row."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial
 
 from kernfold.formula import node as graph
+from kernfold.formula.dtypes import BOOL
 from kernfold.formula.node import Node
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import Reduction
-from kernfold.schedule.accumulators.base import Box
+from kernfold.schedule.accumulators.base import Box, any_of
 from kernfold.schedule.evaluate import Scope
-from kernfold.schedule.ir import Value
+from kernfold.schedule.ir import Cell, Value
 from kernfold.schedule.nest import Folding
 from kernfold.schedule.prunable import prunable
 from kernfold.schedule.pruning.task import PrunedTask
+
+# The value of each end of each column value.
+Ends = Mapping[Node, Value]
 
 
 class BoundedFolding(Folding):
     def __init__(self, task: PrunedTask, problem: Problem, reductions: Sequence[Reduction]) -> None:
         super().__init__(task, problem, reductions)
         self._study = prunable(problem)
-
-    def _matters(self, ends: Mapping[Node, Value], first_index: Value) -> Value:
-        """`ends` holds those of each column value."""
-        known = self._row_values | dict(ends)
-
-        def value_of(node: Node) -> Value:
-            self._evaluator.evaluate(graph.walk([node], lambda each: each not in known), [Scope(known)])
-            return known[node]
-
-        verdicts = [
-            accumulator.is_moved_by(
-                Box([[self._study.ranges[node] for node in each] for each in inputs], value_of, first_index)
-            )
-            for accumulator, inputs in zip(self.accumulators, self._body.fast, strict=True)
-        ]
+        self._ranges = [[[self._study.ranges[node] for node in each] for each in inputs] for inputs in self._body.fast]
+        # The bounds are those of the fast form.
+        self._is_fast = task.builder.const(True, BOOL)
         if self._body.may_be_fast is not None:
-            # The bounds are those of the fast form.
-            verdicts.append(~known[self._body.may_be_fast])
-        return reduce(Value.__or__, verdicts)
+            self._is_fast = self._row_values[self._body.may_be_fast]
+
+    def _value_of(self, known: dict[Node, Value], node: Node) -> Value:
+        self._evaluator.evaluate(graph.walk([node], lambda each: each not in known), [Scope(known)])
+        return known[node]
+
+    def _has_doubts(self, ends: Ends) -> Value:
+        """Whether bounds within this box may fail, for any row."""
+        value_of = partial(self._value_of, {**self._row_values, **ends})
+        doubts = [value_of(each.unsure) for inputs in self._ranges for ranges in inputs for each in ranges]
+        return self.task.builder.on_any_row(any_of([~self._is_fast, *doubts]))
+
+    def _matters(self, ends: Ends, first_index: Value, has_doubts: Value) -> Value:
+        """Looking out for NaN is half the work of a test, and is left out unless it `has_doubts`."""
+        b, known = self.task.builder, {**self._row_values, **ends}
+
+        def verdict(is_careful: bool) -> Value:
+            value_of = partial(self._value_of, known)
+            doubt = value_of if is_careful else lambda _: b.const(False, BOOL)
+            return any_of(
+                accumulator.is_moved_by(Box(ranges, value_of, doubt, first_index))
+                for accumulator, ranges in zip(self.accumulators, self._ranges, strict=True)
+            )
+
+        matters = Cell(verdict(is_careful=False))
+        with b.when(has_doubts):
+            matters.set(verdict(is_careful=True) | ~self._is_fast)
+        return matters.get()

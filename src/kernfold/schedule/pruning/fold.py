@@ -93,6 +93,7 @@ class _Fold(BoundedFolding):
         for shift in (1, 2, 4, 8, 16):
             last_step |= last_step >> shift
         last_step, first_leaf = task.has_pairs().where(last_step, -1), narrow(task.size("first_leaf"))
+        has_doubts = self._has_doubts(self._tree.box(task, b.const(1, INT32)))
         steps, levels, found = (Cell(b.const(0, INT32), varying=False) for _ in range(3))
         for _ in b.loop(0, int(LARGEST[INT32])):
             found.set(b.const(-1, INT32))
@@ -104,7 +105,7 @@ class _Fold(BoundedFolding):
                 exists = ((first >> level) <= node) & (node <= (last >> level))
                 box = self._tree.box(task, (first_leaf + leaf) >> level)
                 index = self._tree.values[-1]
-                matters = exists & b.on_any_row(self._matters(box, box[end_of(index, False)]))
+                matters = exists & b.on_any_row(self._matters(box, box[end_of(index, False)], has_doubts))
                 following = step + (b.const(1, INT32) << level)
                 descends = matters & (level > 0)
                 steps.set(descends.where(step, following))
@@ -135,8 +136,7 @@ class _Fold(BoundedFolding):
 
     def visit_columns(self) -> None:
         task, body, b, length = self.task, self._body, self.task.builder, self.task.tiling.leaf
-        is_fast = b.const(True, "bool") if body.may_be_fast is None else self._row_values[body.may_be_fast]
-        visited = Cell(b.const(0, INT32), varying=False)
+        is_fast, visited = self._is_fast, Cell(b.const(0, INT32), varying=False)
         for leaf in self._leaves():
             visited.set(visited.get() + 1)
             if self._staged:

@@ -111,7 +111,7 @@ class _Probe(BoundedFolding):
                         low, high = low - margin.cast(value.dtype), high + margin.cast(value.dtype)
                     ends |= {end_of(value, False): low, end_of(value, True): high}
                 index = (first + position.cast(INT64)).cast(task.schedule.index_dtype)
-                needed.set(needed.get() + self._matters(ends, index).cast(INT32))
+                needed.set(needed.get() + self._matters(ends, index, b.const(True, BOOL)).cast(INT32))
         task.table("counts", INT32).advance(task.lane).store(0, needed.get(), b.const(True, BOOL))
 
 

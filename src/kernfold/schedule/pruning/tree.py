@@ -1,8 +1,8 @@
 """The sorted columns in leaves, and a box around the values of each leaf and of each run of leaves.
 
 `columns` holds a record for each leaf, with one value of all its columns after another. `boxes` holds a record for each
-node, with the ends of each value. Leaf `n` is node `first_leaf + n`, and shifting a node right gives its parent.
-Nodes take no notice of groups: a box around more columns is still right.
+node, with the ends of each value. Leaf `n` is node `first_leaf + n`, and shifting a node right gives its parent. The
+root is node 1. Nodes take no notice of groups: a box around more columns is still right.
 """
 
 import math

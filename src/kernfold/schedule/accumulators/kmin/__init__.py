@@ -47,7 +47,7 @@ class KMinAccumulator(Accumulator):
         verdicts = []
         for component, each in enumerate(box.ranges[0]):
             best = box.value_of(each.high if self._order.descending else each.low)
-            verdicts.append(self._list(component).may_take(best, box.first_index) | box.value_of(each.unsure))
+            verdicts.append(self._list(component).may_take(best, box.first_index) | box.doubt(each.unsure))
         return any_of(verdicts)
 
     def save(self) -> None:

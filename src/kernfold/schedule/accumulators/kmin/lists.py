@@ -1,4 +1,4 @@
-"""Sorted lists that grow by insertion. Where columns come in order, one must beat what is held, so ties keep the first."""
+"""Sorted lists that grow by insertion. A column must precede what is held, so ties keep the lowest."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
