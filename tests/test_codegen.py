@@ -97,6 +97,14 @@ def test_cuda_compiles_every_reduction_on_every_schedule(name, dtype, launches):
         _compile_for_cuda(launch.problem, _schedule(launch, H100, 5, 50), [next(architectures)])
 
 
+@needs_nvrtc
+def test_cuda_compiles_the_unshifted_log_sum_exp(dtype, launches):
+    (launch,) = _reduce("logsumexp", launches, dtype=dtype)
+    schedule = _schedule(launch, H100, 10**6, 10**6)
+    assert schedule.unshifted
+    _compile_for_cuda(launch.problem, schedule, ARCHITECTURES[dtype == torch.float32 :: 2])
+
+
 def _pruned_schedules(launch, machine, rows):
     """Those of the probe, the sort and the fold."""
     plan = pruning_plan(body_of(launch.problem), machine, 1, rows, rows, 3)

@@ -45,7 +45,7 @@ def test_products(name, dtype, device, pruned):
     b = random(N, 2, seed=3, dtype=dtype, device=device) - 0.5
     lazy, dense = kernels(name, x, y)
     assert_within_contract(lazy @ b, dense[..., None] * exact(b), axis=1, floor=10 * (name in COMPACT))
-    assert_skipped(pruned)
+    assert_skipped(pruned, 1, 0.95 if name == "periodic" else 0.75)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -10,11 +10,12 @@ from kernfold.formula.arithmetic import Arithmetic
 from kernfold.formula.dtypes import FLOAT32, FLOAT64, FLOATS, ITEMSIZE, LARGEST, SMALLEST_NORMAL
 from kernfold.formula.loops import executions, nest_executions
 from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node, apply
+from kernfold.formula.octaves import exponential
 from kernfold.formula.ops import OPS
 from kernfold.formula.prescaled import prescaled
 from kernfold.formula.scalars import is_wide, result_nest, scalarise
 from kernfold.problem.problem import Problem
-from kernfold.problem.reductions import Reduction, Sum, WeightedLogSumExp
+from kernfold.problem.reductions import LogSumExp, Reduction, Sum, WeightedLogSumExp
 
 # For each reduction, for each of its inputs, the components.
 Inputs = list[list[list[Node]]]
@@ -35,6 +36,8 @@ _MACHINE_COSTS: Final = {
 _MOST_NODES: Final = 8000
 _MOST_ALIVE: Final = 512
 _EXP2_SIZE: Final = 10
+# In operations. Beside more, those of a shift are not worth a second loop.
+_LIGHT_SCORE: Final = 24
 # Instructions of one function's copies.
 _MOST_INLINED: Final = 1400
 
@@ -184,6 +187,15 @@ class Body:
             [node for node in nodes if node.depends == PAIR],
             [[[next(roots) for _ in components] for components in inputs] for inputs in self.fast],
         )
+
+    @cached_property
+    def unshifted(self) -> Node | None:
+        """The term of a lone log-sum-exp, if it may round otherwise than its score does: no derivative needs that."""
+        reduction, *others = self.reductions
+        if others or type(reduction) is not LogSumExp or reduction.keep != ("value",) or self.has_loops or self.is_long:
+            return None
+        score, *more = self.fast[0][0]
+        return None if more or score.depends != PAIR or len(self.fast_per_pair) > _LIGHT_SCORE else exponential(score)
 
     def _measure(self, nodes: Sequence[Node]) -> None:
         """Estimates for the planner."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, Protocol, TypeVar
 
-from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE, as_python
+from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE, LARGEST, as_python
 from kernfold.formula.node import COMPARISONS
 
 # Integers that exist in memory alone. Loading one gives an int32.
@@ -368,6 +368,10 @@ class Builder:
         index = self._fresh(dtype, False)
         with self._inside(Loop(index, first.ref, end.ref, step, unroll)):
             yield Value(self, index)
+
+    def forever(self) -> Iterator[Value]:
+        """A loop that `leave_if` must end."""
+        return self.loop(0, int(LARGEST[INT32]))
 
     @contextmanager
     def when(self, condition: Value, is_segment: bool = False) -> Iterator[None]:

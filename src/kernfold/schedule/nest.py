@@ -3,23 +3,31 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import reduce
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
+from kernfold.formula import node as graph
 from kernfold.formula.dtypes import INT32, INT64
-from kernfold.formula.node import Node
+from kernfold.formula.node import COL, Node
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import Reduction
 from kernfold.schedule.accumulators import ACCUMULATORS
 from kernfold.schedule.accumulators.base import Accumulator, Chunk
+from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator
 from kernfold.schedule.body import Inputs, body_of
+from kernfold.schedule.compensated import CompensatedSum
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.interleave import interleave
-from kernfold.schedule.ir import Builder, Kernel, Library, Value
+from kernfold.schedule.ir import Builder, Cell, Kernel, Library, Value
 from kernfold.schedule.plan import BLOCK, Schedule
 from kernfold.schedule.segments import SegmentedEvaluator
 from kernfold.schedule.task import Task
 from kernfold.schedule.tiles import DirectColumns, StagedColumns
 from kernfold.schedule.walks import new_task
+
+# Against a smaller total, the terms that underflow in float32 could count.
+_UNSHIFTED_RANGE: Final = (2.0**-70, 2.0**120)
+# Between two looks at the total, where there are no tiles.
+_UNSHIFTED_COLUMNS: Final = 1024
 
 
 class Program(NamedTuple):
@@ -75,6 +83,8 @@ class Folding:
         kind = StagedColumns if task.schedule.tile else DirectColumns
         self._columns = kind(task, body, self._evaluator, self._row_values)
         may_be_fast = None if body.may_be_fast is None else self._row_values[body.may_be_fast]
+        if task.schedule.unshifted:
+            task.start = self._visit_unshifted(may_be_fast)
         near = body.near_origin if task.schedule.prescaled else None
         if near is None:
             self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
@@ -88,6 +98,36 @@ class Folding:
         with b.when(~is_near):
             self._columns.work = body.columns
             self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
+
+    def _visit_unshifted(self, may_be_fast: Value | None) -> Value:
+        """Sums whole blocks until some row's total leaves the safe range. Returns the first column that is left."""
+        task, b, term, (accumulator,) = self.task, self.task.builder, self._body.unshifted, self.accumulators
+        assert term and isinstance(accumulator, LogSumExpAccumulator)
+        nodes = graph.walk([term], lambda node: node not in self._row_values and node not in self._body.columns.values)
+        self._evaluator.evaluate([node for node in nodes if not node.depends & COL], [Scope(self._row_values)])
+        zero, stop = b.const(0, term.dtype), task.stop if may_be_fast is None else may_be_fast.where(task.stop, 0)
+        total, accepted, reached = CompensatedSum(zero), Cell(zero), Cell(task.start, varying=False)
+        for turn in b.forever():
+            first = reached.get()
+            # Most sums that fail do so at once.
+            most = turn.equals(0).where(b.const(BLOCK, INT64), task.schedule.tile or _UNSHIFTED_COLUMNS)
+            count = (stop - first).at_most(most) & -BLOCK
+            b.leave_if(count <= 0)
+            self._columns.prepare(first)
+            for block in b.loop(0, count.cast(INT32), BLOCK):
+                for offset in b.loop(0, BLOCK, task.schedule.unshifted):
+                    position = block + offset
+                    for ahead in range(task.schedule.unshifted):
+                        scope = self._scope(first, position, ahead)
+                        self._evaluator.evaluate([node for node in nodes if node.depends & COL], [scope])
+                        total.add(scope.known[term])
+                total.settle()
+            value = total.value()
+            b.leave_if(~b.on_all_rows((value >= _UNSHIFTED_RANGE[0]) & (value <= _UNSHIFTED_RANGE[1])))
+            accepted.set(value)
+            reached.set(first + count)
+        accumulator.start_from(accepted.get())
+        return reached.get()
 
     def _visit_tiles(self, nodes: list[Node], inputs: Inputs, may_be_fast: Value | None) -> None:
         for _ in self.task.spans():

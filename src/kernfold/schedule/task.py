@@ -86,8 +86,6 @@ class Task:
     stop: Value
     # Whether the lane has a row of its own. One that has none reads another's, so that only stores need a mask.
     _is_row: Value
-    # In a task that skips columns, how many its rows have.
-    terms: Value
     # Of all tasks.
     _records: Value
 

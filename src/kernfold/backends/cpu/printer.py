@@ -289,11 +289,12 @@ class _Function:
         first = do.args[0]
         if op == "lane_bits":
             return f"zext {self._lane_bits(first)} to {kind}"
-        if op == "on_any_row":
+        if op in ("on_any_row", "on_all_rows"):
+            join, test, bits = ("or", "ne", 0) if op == "on_any_row" else ("and", "eq", -1)
             joined = self._name(first, True)
             for other in do.args[1:]:
-                joined = self._temporary(f"or {self._typed(other, True)}, {joined}")
-            return f"icmp ne {self._lane_bits(first._replace(name=joined[1:]))}, 0"
+                joined = self._temporary(f"{join} {self._typed(other, True)}, {joined}")
+            return f"icmp {test} {self._lane_bits(first._replace(name=joined[1:]))}, {bits}"
         if op == "count_bits":
             return self._call(kind, f"llvm.ctpop.{kind}", [(kind, self._name(first, False))])
         if op == "first_lane":

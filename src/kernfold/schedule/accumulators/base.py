@@ -10,6 +10,7 @@ from kernfold.formula.loops import Nest
 from kernfold.formula.node import Node
 from kernfold.formula.ops.intervals import Range
 from kernfold.problem.reductions import Reduction
+from kernfold.schedule.accumulators.allowance import Allowance
 from kernfold.schedule.compensated import Masks
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, NewCell, Value, Variable
@@ -58,12 +59,17 @@ class Chunk(NamedTuple):
 
 
 class Box(NamedTuple):
-    """The ranges of a reduction's inputs over some columns, and the lowest of their indices."""
+    """The ranges of a reduction's inputs over `count` columns, and the lowest of their indices.
+
+    `costs` collects what skipping them would take from each allowance.
+    """
 
     ranges: Sequence[Sequence[Range]]
     value_of: Callable[[Node], Value]
     doubt: Callable[[Node], Value]  # `value_of` an `unsure`, which may be known to be false
     first_index: Value
+    count: Value
+    costs: list[tuple[Allowance, Value]]
 
 
 def any_of(conditions: Iterable[Value]) -> Value:

@@ -9,8 +9,8 @@ from kernfold.formula.dtypes import FLOAT64, LARGEST
 from kernfold.formula.ops.elementary import LOG2_E
 from kernfold.formula.ops.intervals import Range, either
 from kernfold.problem.reductions import SoftmaxSum, WeightedLogSumExp
+from kernfold.schedule.accumulators.allowance import Allowance
 from kernfold.schedule.accumulators.base import Accumulator, Box, Chunk, PerComponent, any_of
-from kernfold.schedule.accumulators.floors import Floor
 from kernfold.schedule.accumulators.sums import merge_unroll
 from kernfold.schedule.compensated import CompensatedSum
 from kernfold.schedule.ir import Builder, Cell, NewCell, Value
@@ -64,18 +64,18 @@ class LogSumExpAccumulator(Accumulator):
 
     def start(self) -> None:
         self._sums = PerComponent(self.task, self.width, partial(_ShiftedSum, self.builder, self.dtype))
-        self._floors = self._new_floors(self.width)
+        self._allowances = self._new_allowances(self.width)
 
-    def _new_floors(self, count: int) -> list[Floor]:
+    def _new_allowances(self, count: int) -> list[Allowance]:
         # An average has the errors of its numerator and of its divisor.
         sums = 2 if isinstance(self.reduction, SoftmaxSum) else 1
-        return [Floor(self.task, self.dtype, sums) for _ in range(count * self.task.prunes)]
+        return [Allowance(self.task, self.dtype, sums) for _ in range(count * self.task.prunes)]
 
     def absorb(self, chunk: Chunk) -> None:
         is_weighted = isinstance(self.reduction, WeightedLogSumExp)
         for component, (scores, *factors) in chunk.components(*range(1 + is_weighted)):
             state = self._sums[component]
-            rescale = self._floors[component].scale if self._floors and isinstance(component, int) else None
+            rescale = self._allowances[component].scale if self._allowances and isinstance(component, int) else None
             together, weights = state.weigh(chunk.padded(scores, -math.inf), rescale)
             if is_weighted:
                 state.total.add_products(zip(weights, factors[0], strict=True), chunk.masks)
@@ -85,24 +85,34 @@ class LogSumExpAccumulator(Accumulator):
     def settle(self) -> None:
         for _, state in self._sums:
             state.total.settle()
-        for component, floor in enumerate(self._floors):
-            floor.note(self._sums[component].total.value())
+        for component, allowance in enumerate(self._allowances):
+            allowance.note(self._sums[component].total.value())
 
-    def _moves(self, box: Box, floor: Floor, component: int, factor: Range | None) -> Value:
+    def start_from(self, total: Value) -> None:
+        """Take the sum of some exponentials of the one score as the first state. It is 0 or far from any limit."""
+        b, state, has_terms = self.builder, self._sums[0], total > 0
+        shift = b.op("log", has_terms.where(total, 1))
+        state.shift.set(has_terms.where(shift, state.shift.get()))
+        state.total.add(total * b.op("precise_exp", -shift))
+        state.total.settle()
+
+    def _moves(self, box: Box, allowance: Allowance, component: int, factor: Range | None) -> Value:
         """Of the weights of a score, times a factor."""
         score = box.ranges[0][component]
         size = self.builder.once(
             (self, component), lambda: _weight(box.value_of(score.high), self._sums[component].shift.get())
         )
         if factor is None:
-            return floor.is_moved_by(size, box.doubt(score.unsure))
-        return floor.is_moved_by(size * box.value_of(factor.size), box.doubt(either(score.unsure, factor.unsure)))
+            return allowance.is_exceeded_by(box, size, box.doubt(score.unsure))
+        return allowance.is_exceeded_by(
+            box, size * box.value_of(factor.size), box.doubt(either(score.unsure, factor.unsure))
+        )
 
     def is_moved_by(self, box: Box) -> Value:
         is_weighted = isinstance(self.reduction, WeightedLogSumExp)
         return any_of(
-            self._moves(box, floor, component, box.ranges[1][component] if is_weighted else None)
-            for component, floor in enumerate(self._floors)
+            self._moves(box, allowance, component, box.ranges[1][component] if is_weighted else None)
+            for component, allowance in enumerate(self._allowances)
         )
 
     def save(self) -> None:
@@ -145,13 +155,13 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         self._count = self.reduction.formulas[1].size
         zero = self.builder.const(0, self.dtype)
         self._weighted = PerComponent(self.task, self._count, partial(CompensatedSum, zero))
-        self._weighted_floors = self._new_floors(self._count)
+        self._weighted_allowances = self._new_allowances(self._count)
 
     def _rescale(self, factor: Value) -> None:
         for _, total in self._weighted:
             total.scale(factor)
-        for floor in self._floors + self._weighted_floors:
-            floor.scale(factor)
+        for allowance in self._allowances + self._weighted_allowances:
+            allowance.scale(factor)
 
     def absorb(self, chunk: Chunk) -> None:
         together, weights = self._sums[0].weigh(chunk.padded(chunk.values(0), -math.inf), self._rescale)
@@ -163,12 +173,14 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         super().settle()
         for _, total in self._weighted:
             total.settle()
-        for component, floor in enumerate(self._weighted_floors):
-            floor.note(self._weighted[component].value())
+        for component, allowance in enumerate(self._weighted_allowances):
+            allowance.note(self._weighted[component].value())
 
     def is_moved_by(self, box: Box) -> Value:
-        averaged = zip(self._weighted_floors, box.ranges[1], strict=True)
-        return any_of([super().is_moved_by(box), *(self._moves(box, floor, 0, value) for floor, value in averaged)])
+        averaged = zip(self._weighted_allowances, box.ranges[1], strict=True)
+        return any_of(
+            [super().is_moved_by(box), *(self._moves(box, allowance, 0, value) for allowance, value in averaged)]
+        )
 
     def save(self) -> None:
         super().save()

@@ -4,8 +4,8 @@ from functools import partial
 
 from kernfold.formula.dtypes import BOOL, FLOATS
 from kernfold.formula.ops.intervals import either
+from kernfold.schedule.accumulators.allowance import Allowance
 from kernfold.schedule.accumulators.base import Accumulator, Box, Chunk, PerComponent, any_of
-from kernfold.schedule.accumulators.floors import Floor
 from kernfold.schedule.compensated import CompensatedSum, plus_products
 from kernfold.schedule.ir import Value
 from kernfold.schedule.plan import BLOCK, CHAIN
@@ -19,8 +19,8 @@ def merge_unroll(values: int) -> int:
 class SumAccumulator(Accumulator):
     def start(self) -> None:
         self._sums = PerComponent(self.task, self.width, partial(CompensatedSum, self.builder.const(0, self.dtype)))
-        has_floors = self.task.prunes and self.dtype in FLOATS
-        self._floors = [Floor(self.task, self.dtype) for _ in range(self.width * has_floors)]
+        has_allowances = self.task.prunes and self.dtype in FLOATS
+        self._allowances = [Allowance(self.task, self.dtype) for _ in range(self.width * has_allowances)]
 
     def absorb(self, chunk: Chunk) -> None:
         for component, (terms, factors) in chunk.components(0, 1):
@@ -34,16 +34,16 @@ class SumAccumulator(Accumulator):
     def settle(self) -> None:
         for _, total in self._sums:
             total.settle()
-        for component, floor in enumerate(self._floors):
-            floor.note(self._sums[component].value())
+        for component, allowance in enumerate(self._allowances):
+            allowance.note(self._sums[component].value())
 
     def is_moved_by(self, box: Box) -> Value:
         verdicts = []
         for component, (term, factor) in enumerate(zip(*box.ranges, strict=True)):
             sizes = box.value_of(term.size), box.value_of(factor.size)
-            if self._floors:
+            if self._allowances:
                 unsure = box.doubt(either(term.unsure, factor.unsure))
-                verdicts.append(self._floors[component].is_moved_by(sizes[0] * sizes[1], unsure))
+                verdicts.append(self._allowances[component].is_exceeded_by(box, sizes[0] * sizes[1], unsure))
             else:
                 verdicts.append(sizes[0].cast(BOOL) & sizes[1].cast(BOOL))
         return any_of(verdicts)

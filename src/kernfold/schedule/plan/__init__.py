@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Final
 
 from kernfold.formula.dtypes import index_dtype
 from kernfold.problem.batches import merged_batch_axes
@@ -44,13 +45,21 @@ __all__ = [
     "gpu_workers",
 ]
 
+# A first block that must be summed again is then a small part of a task.
+_UNSHIFTED_SPAN: Final = 32 * BLOCK
+
 
 def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:
     body = body_of(problem)
     batch_axes = merged_batch_axes(problem, extent)
     sizes = (math.prod(extent.batch), extent.rows, extent.cols)
     plan = cpu_plan(body, machine, *sizes) if isinstance(machine, VectorUnit) else gpu_plan(body, machine, *sizes)
+    is_long = plan.span >= _UNSHIFTED_SPAN and body.unshifted
     schedule = replace(
-        plan.schedule, split=plan.splits > 1, batch_rank=len(batch_axes.lengths), index_dtype=index_dtype(extent.cols)
+        plan.schedule,
+        split=plan.splits > 1,
+        batch_rank=len(batch_axes.lengths),
+        index_dtype=index_dtype(extent.cols),
+        unshifted=(BLOCK if plan.schedule.tile else plan.schedule.chunk) if is_long else 0,
     )
     return plan._replace(schedule=schedule)

@@ -13,7 +13,7 @@ from kernfold.schedule.plan.work import ceil_div, largest_power_of_two
 
 PROBE_TASKS: Final = 8
 # A pass of the GPU's sort merges 2 ** this many runs.
-MERGE_BITS: Final = 3
+MERGE_BITS: Final = 2
 
 # The cheapest call that is probed. In a CPU's vector instructions, about 10 ms of one core; in a GPU's cycles, 1.5 ms.
 _CPU_LEAST: Final = 50_000_000
@@ -76,7 +76,13 @@ def _gpu_schedule(body: Body, machine: Multiprocessors, rows: int) -> Schedule:
     column_bytes = 16 * ceil_div(words(body.columns.values) + 1, 4)
     leaf = gpu.WARP * copies
     tiling = Tiling(Role.FOLD, leaf, fan_bits=2, item_lanes=4 * gpu.WARP, merges=True, column_bytes=column_bytes)
-    return replace(single, rows_per_lane=copies, tile=single.tile and leaf, branch_free=False, tiling=tiling)
+    return replace(
+        single,
+        rows_per_lane=copies,
+        tile=single.tile and leaf,
+        branch_free=single.branch_free and copies > 1,
+        tiling=tiling,
+    )
 
 
 def pruning_plan(body: Body, machine: Machine, cost: float, rows: int, cols: int, coordinates: int) -> PruningPlan:

@@ -1,6 +1,6 @@
 """Folding that can tell whether the columns within a box matter to a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from kernfold.formula import node as graph
@@ -8,6 +8,7 @@ from kernfold.formula.dtypes import BOOL
 from kernfold.formula.node import Node
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import Reduction
+from kernfold.schedule.accumulators.allowance import Allowance
 from kernfold.schedule.accumulators.base import Box, any_of
 from kernfold.schedule.evaluate import Scope
 from kernfold.schedule.ir import Cell, Value
@@ -17,6 +18,7 @@ from kernfold.schedule.pruning.task import PrunedTask
 
 # The value of each end of each column value.
 Ends = Mapping[Node, Value]
+Costs = list[tuple[Allowance, Value]]
 
 
 class BoundedFolding(Folding):
@@ -39,19 +41,22 @@ class BoundedFolding(Folding):
         doubts = [value_of(each.unsure) for inputs in self._ranges for ranges in inputs for each in ranges]
         return self.task.builder.on_any_row(any_of([~self._is_fast, *doubts]))
 
-    def _matters(self, ends: Ends, first_index: Value, has_doubts: Value) -> Value:
-        """Looking out for NaN is half the work of a test, and is left out unless it `has_doubts`."""
-        b, known = self.task.builder, {**self._row_values, **ends}
+    def _test(self, ends: Ends, first_index: Value, count: Value, has_doubts: Value) -> tuple[Value, Costs]:
+        """Whether a box of `count` columns matters, and what skipping it would cost.
 
-        def verdict(is_careful: bool) -> Value:
-            value_of = partial(self._value_of, known)
-            doubt = value_of if is_careful else lambda _: b.const(False, BOOL)
+        Looking out for NaN is half the work, and is left out unless it `has_doubts`.
+        """
+        b, known = self.task.builder, {**self._row_values, **ends}
+        value_of = partial(self._value_of, known)
+
+        def verdict(doubt: Callable[[Node], Value], costs: Costs) -> Value:
             return any_of(
-                accumulator.is_moved_by(Box(ranges, value_of, doubt, first_index))
+                accumulator.is_moved_by(Box(ranges, value_of, doubt, first_index, count, costs))
                 for accumulator, ranges in zip(self.accumulators, self._ranges, strict=True)
             )
 
-        matters = Cell(verdict(is_careful=False))
+        costs: Costs = []
+        matters = Cell(verdict(lambda _: b.const(False, BOOL), costs))
         with b.when(has_doubts):
-            matters.set(verdict(is_careful=True) | ~self._is_fast)
-        return matters.get()
+            matters.set(verdict(value_of, []) | ~self._is_fast)
+        return matters.get(), costs

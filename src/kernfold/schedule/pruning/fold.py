@@ -5,7 +5,7 @@ It writes the number of leaves that it visited to `counts`.
 
 from collections.abc import Iterator
 
-from kernfold.formula.dtypes import INT32, INT64, LARGEST
+from kernfold.formula.dtypes import INT32, INT64
 from kernfold.formula.enclosure import end_of
 from kernfold.formula.node import COL, ROW, Node
 from kernfold.problem.problem import Problem
@@ -29,7 +29,7 @@ class _Task(PrunedTask):
         self.record, self._records = b.task(), self._batches * self.size("row_blocks")
         batch, number = quotient_and_rest(self.record, self.size("row_blocks"))
         segment = self.segment_at(TASKS, number)
-        (first_row, rows), (first_col, self.terms) = (self.extent_of(axis, segment) for axis in (ROW, COL))
+        (first_row, rows), (first_col, self._count) = (self.extent_of(axis, segment) for axis in (ROW, COL))
         before = (number - self.extent_of(TASKS, segment)[0]) * schedule.rows_per_task
         first, left = batch * self.rows + first_row + before, rows - before
         lane = b.lane().cast(INT64)
@@ -37,7 +37,7 @@ class _Task(PrunedTask):
         self.row = self.table("row_points", INT32).advance(first + lane.at_most(left - 1)).load().cast(INT64)
         self._middle = first + (left.at_most(schedule.rows_per_task) >> 1)
         self.start = self.batch_of_side(COL, batch) * self.cols + first_col
-        self.stop = self.start + self.terms
+        self.stop = self.start + self._count
         self._enter_batch(batch)
 
     def nearest_column(self, width: int) -> Value:
@@ -45,8 +45,8 @@ class _Task(PrunedTask):
         b = self.builder
         on_curve = (b.const(1, INT64) << (self.size("key_bits") * width)) - 1
         wanted = self.table("row_keys", INT64).advance(self._middle).load() & on_curve
-        found, left = Cell(self.start, varying=False), Cell(self.terms, varying=False)
-        for _ in b.loop(0, int(LARGEST[INT32])):
+        found, left = Cell(self.start, varying=False), Cell(self._count, varying=False)
+        for _ in b.forever():
             b.leave_if(left.get() <= 1)
             half = left.get() >> 1
             key = self.table("col_keys", INT64).advance(found.get() + half).load() & on_curve
@@ -55,7 +55,7 @@ class _Task(PrunedTask):
         return found.get()
 
     def has_pairs(self) -> Value:
-        return self.terms > 0
+        return self._count > 0
 
     def saves(self) -> bool:
         return False
@@ -95,18 +95,21 @@ class _Fold(BoundedFolding):
         last_step, first_leaf = task.has_pairs().where(last_step, -1), narrow(task.size("first_leaf"))
         has_doubts = self._has_doubts(self._tree.box(task, b.const(1, INT32)))
         steps, levels, found = (Cell(b.const(0, INT32), varying=False) for _ in range(3))
-        for _ in b.loop(0, int(LARGEST[INT32])):
+        for _ in b.forever():
             found.set(b.const(-1, INT32))
-            for _ in b.loop(0, int(LARGEST[INT32])):
+            for _ in b.forever():
                 step, level = steps.get(), levels.get()
                 b.leave_if(step > last_step)
                 leaf = step ^ seed
                 node = leaf >> level
                 exists = ((first >> level) <= node) & (node <= (last >> level))
                 box = self._tree.box(task, (first_leaf + leaf) >> level)
-                index = self._tree.values[-1]
-                matters = exists & b.on_any_row(self._matters(box, box[end_of(index, False)], has_doubts))
-                following = step + (b.const(1, INT32) << level)
+                leaves, first_index = b.const(1, INT32) << level, box[end_of(self._tree.values[-1], False)]
+                on_rows, costs = self._test(box, first_index, leaves * task.tiling.leaf, has_doubts)
+                matters = exists & b.on_any_row(on_rows)
+                for allowance, cost in costs:
+                    allowance.spend(cost, exists & ~matters)
+                following = step + leaves
                 descends = matters & (level > 0)
                 steps.set(descends.where(step, following))
                 levels.set(descends.where(level - bits, ((following & -following) - 1).count_bits() / bits * bits))

@@ -129,20 +129,19 @@ def _merge(task: ItemTask) -> Kernel:
     listed, is_own = task.item(total)
     keys, points = _buffers(task, ~to_spare)
     key, point = (table.advance(listed).load(never_written=True) for table in (keys, points))
-    first = listed & -(b.const(1 << MERGE_BITS, INT64) << step.cast(INT64))
-    starts = [
-        (first + (b.const(run, INT64) << step.cast(INT64))).at_most(total) for run in range((1 << MERGE_BITS) + 1)
-    ]
-    starts, own = [*map(narrow, starts)], narrow(listed)
-    ends = [Cell(start) for start in starts[:-1]]
+    own, length, total = narrow(listed), b.const(1, INT32) << step, narrow(total)
+    place = (own & -(length << MERGE_BITS)) + (own & (length - 1))
+    starts = [((own & -length) ^ (length * run)).at_most(total) for run in range(1, 1 << MERGE_BITS)]
+    stops, ends = [(start + length).at_most(total) for start in starts], [Cell(start) for start in starts]
+    # An equal key of an earlier run comes first.
+    bars = [key + (start < own).cast(INT64) for start in starts]
     for turn in b.loop(0, step + 1):
-        stride = b.const(1, INT32) << (step - turn)
-        for end, stop in zip(ends, starts[1:], strict=True):
-            last = end.get() + (stride - 1)
-            other = keys.advance(last.at_most(stop - 1)).load(never_written=True)
-            precedes = (last < stop) & ((other < key) | (other.equals(key) & (last < own)))
-            end.set(precedes.where(last + 1, end.get()))
-    place = reduce(Value.__add__, (end.get() - start for end, start in zip(ends, starts, strict=False)), starts[0])
+        stride = length >> turn
+        for end, stop, bar in zip(ends, stops, bars, strict=True):
+            further = end.get() + stride
+            other = keys.advance(further.at_most(stop) - 1).load(never_written=True)
+            end.set(((further <= stop) & (other < bar)).where(further, end.get()))
+    place = reduce(Value.__add__, (end.get() - start for end, start in zip(ends, starts, strict=True)), place)
     for table, value in zip(_buffers(task, to_spare), (key, point), strict=True):
         table.advance(place).store(0, value, is_own)
     return task.kernel("merge")

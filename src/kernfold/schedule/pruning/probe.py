@@ -38,7 +38,6 @@ class _Task(PrunedTask):
         self.lane = number * schedule.lanes + b.lane().cast(INT64)
         self.row = self.point_at(ROW, self.sample(ROW, self.segment, self.lane))
         self.start, self.stop = b.const(0, INT64), self.size("samples")
-        self.terms = self.stop
         self._enter_batch((number * 2 + 1) * self._batches / (2 * PROBE_TASKS))
 
     def pair_at(self, position: Value) -> Pair:
@@ -100,6 +99,8 @@ class _Probe(BoundedFolding):
             for position in b.loop(0, count, unroll=4):
                 self._absorb(first, position, 1, body.fast_per_pair, body.fast)
                 self._settle()
+        # A leaf, on the scale of sums that have only the sample's terms.
+        weight = (task.size("leaf") * task.stop).cast(FLOAT32) / task.extent_of(COL, task.segment)[1].cast(FLOAT32)
         coordinates = {col for _, col in self._study.coordinates}
         for first, count in self._tiles():
             for position in b.loop(0, count, unroll=4):
@@ -111,7 +112,7 @@ class _Probe(BoundedFolding):
                         low, high = low - margin.cast(value.dtype), high + margin.cast(value.dtype)
                     ends |= {end_of(value, False): low, end_of(value, True): high}
                 index = (first + position.cast(INT64)).cast(task.schedule.index_dtype)
-                needed.set(needed.get() + self._matters(ends, index, b.const(True, BOOL)).cast(INT32))
+                needed.set(needed.get() + self._test(ends, index, weight, b.const(True, BOOL))[0].cast(INT32))
         task.table("counts", INT32).advance(task.lane).store(0, needed.get(), b.const(True, BOOL))
 
 
