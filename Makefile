@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-solves
+.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-pruning bench-solves
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 .PRECIOUS: .venv-%/ready
@@ -29,6 +29,9 @@ bench: .venv-bench/ready
 
 bench-solves: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/solves.py $(ARGS)
+
+bench-pruning: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/pruning.py $(ARGS)
 
 bench-pairs: .venv-test/ready
 	.venv-test/bin/python benchmarks/pair_sets.py $(ARGS)

@@ -285,7 +285,7 @@ SUITES = {
         Job("Gaussian", 1_024_000, must=3.5, aim=7, bandwidth=0.05),
         Job("Gaussian", 1_024_000, must=20, aim=50, **_FAR_SPHERE),
         Job("k-NN", 1_024_000, must=35, aim=120),
-        *(Job("Gaussian", size, must=0.95, aim=1, peer="prune=False") for size in (80_000, 102_400, 512_000)),
+        *(Job("Gaussian", size, must=0.95, aim=1, peer="prune=False") for size in (90_000, 102_400, 512_000)),
     ],
     "cpu-pruning": [
         Job("Gaussian", 20_000, must=100, aim=300, bandwidth=0.01),

@@ -26,6 +26,7 @@ def test_the_demo_checks_itself_and_saves_a_picture(stride, tmp_path):
         "docs/interface.md",
         "docs/keops.md",
         "docs/pair-sets.md",
+        "docs/pruning.md",
         "docs/linalg.md",
         "docs/values.md",
         "docs/types.md",

@@ -165,8 +165,11 @@ class CudaLaunch(Launch):
         return found
 
     def is_being_recorded(self, memory: Memory) -> bool:
+        # The default stream cannot be.
+        if not (stream := memory.stream()):
+            return False
         with self._device:
-            return self._device.is_capturing(memory.stream())
+            return self._device.is_capturing(stream)
 
     def stages(self, memory: Memory) -> bool:
         return isinstance(memory, _DriverMemory)

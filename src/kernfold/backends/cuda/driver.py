@@ -122,7 +122,7 @@ class Device:
             _checked(self._driver.cuStreamSynchronize(stream), "wait for a kernel")
 
     def is_capturing(self, stream: int) -> bool:
-        return bool(stream and _checked(self._driver.cuStreamIsCapturing(stream), "ask about a stream"))
+        return bool(_checked(self._driver.cuStreamIsCapturing(stream), "ask about a stream"))
 
 
 device = cache(Device)

@@ -44,7 +44,7 @@ class Allowance:
     def is_exceeded_by(self, box: Box, size: Value, unsure: Value) -> Value:
         """Whether the terms of `box` count, if each has up to this size. None does once the sum is NaN."""
         b, largest = size.builder, self._largest.get()
-        cost = size * b.once((self._price.ref, box.count.ref), lambda: box.count.cast(size.dtype) * self._price)
+        cost = size * b.once((self._price.ref, box.columns.ref), lambda: box.columns.cast(size.dtype) * self._price)
         box.costs.append((self, cost))
         left = (largest - self._spent.get()).at_least(0)
         return (~(cost * (1 / _SHARE) <= left) | unsure) & largest.equals(largest)

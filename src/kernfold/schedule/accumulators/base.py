@@ -59,7 +59,7 @@ class Chunk(NamedTuple):
 
 
 class Box(NamedTuple):
-    """The ranges of a reduction's inputs over `count` columns, and the lowest of their indices.
+    """The ranges of a reduction's inputs over so many `columns`, and the lowest of their indices.
 
     `costs` collects what skipping them would take from each allowance.
     """
@@ -68,7 +68,7 @@ class Box(NamedTuple):
     value_of: Callable[[Node], Value]
     doubt: Callable[[Node], Value]  # `value_of` an `unsure`, which may be known to be false
     first_index: Value
-    count: Value
+    columns: Value
     costs: list[tuple[Allowance, Value]]
 
 

@@ -15,9 +15,9 @@ PROBE_TASKS: Final = 8
 # A pass of the GPU's sort merges 2 ** this many runs.
 MERGE_BITS: Final = 2
 
-# The cheapest call that is probed. In a CPU's vector instructions, about 10 ms of one core; in a GPU's cycles, 1.5 ms.
+# The cheapest call that is probed. In a CPU's vector instructions, about 10 ms of one core; in a GPU's cycles, 2 ms.
 _CPU_LEAST: Final = 50_000_000
-_GPU_LEAST: Final = 2_500_000
+_GPU_LEAST: Final = 3_700_000
 # Sorting and boxing, in the same units: for a call, and for each point.
 _CPU_PREPARATION: Final = (2_000_000, 600)
 _GPU_PREPARATION: Final = (700_000, 1)
