@@ -73,6 +73,8 @@ def microseconds(calls, device, rounds=200, repeats=20):
 
 def compare_calls(device):
     keops.config.gpu_available = device == "cuda"
+    # On both sides, waking torch's thread for a GPU's backward pass would take far longer than what is measured.
+    torch.autograd.set_multithreading_enabled(False)
     print("| call on 16 by 16 points | native, µs | kernfold.keops, µs | added |\n|---|--:|--:|--:|")
     passed = []
     for name, calls in small_calls(device).items():

@@ -101,7 +101,7 @@ def test_cuda_compiles_every_reduction_on_every_schedule(name, dtype, launches):
 def test_cuda_compiles_the_unshifted_log_sum_exp(dtype, launches):
     (launch,) = _reduce("logsumexp", launches, dtype=dtype)
     schedule = _schedule(launch, H100, 10**6, 10**6)
-    assert schedule.unshifted
+    assert schedule.unshifted and schedule.prescaled
     _compile_for_cuda(launch.problem, schedule, ARCHITECTURES[dtype == torch.float32 :: 2])
 
 

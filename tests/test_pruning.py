@@ -3,6 +3,7 @@
 import re
 import threading
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -95,6 +96,8 @@ def test_explain_says_what_stands_in_the_way():
         (d2, {}, "nothing in the formula falls off"),
         (K * random(50, 60), {}, "a value for each pair"),
         (K[..., None] * kf.cols(random(60, 70)), {}, "too wide"),
+        (reduce(lambda t, _: t.tanh(), range(500), K), {}, "too long"),
+        (reduce(lambda t, _: t * d2.sin() + K, range(400), K), {}, "too long"),
         (gauss(*points("even", 50, 60, 13)), {}, "over 12 coordinates"),
         (K.on(band), {}, "a pair set is visited whole"),
         (gauss(x[:0], y), {}, "no pairs"),

@@ -31,24 +31,28 @@ POTENTIALS = {
 }
 
 
-@pytest.fixture(params=[1, 2], ids=["whole", "split"])
-def long_tasks(request, monkeypatch):
-    """The plan of a large call, with all the columns in one or two tasks."""
+@pytest.fixture
+def long_tasks(monkeypatch):
+    """Sets the plan of a large call, with all the columns in so many tasks."""
 
-    def choose(problem, extent, machine):
-        plan = choose_plan(problem, extent._replace(rows=10**6, cols=10**6), machine)
-        schedule, span = replace(plan.schedule, split=request.param > 1), -(-N // (request.param * BLOCK)) * BLOCK
-        row_blocks = -(-extent.rows // schedule.rows_per_task)
-        return plan._replace(schedule=schedule, row_blocks=row_blocks, splits=request.param, span=span, task_cost=1)
+    def force(splits, prescaled):
+        def choose(problem, extent, machine):
+            plan = choose_plan(problem, extent._replace(rows=10**6, cols=10**6), machine)
+            schedule = replace(plan.schedule, split=splits > 1, prescaled=prescaled)
+            row_blocks, span = -(-extent.rows // schedule.rows_per_task), -(-N // (splits * BLOCK)) * BLOCK
+            return plan._replace(schedule=schedule, row_blocks=row_blocks, splits=splits, span=span, task_cost=1)
 
-    monkeypatch.setattr(launch, "choose_plan", choose)
+        monkeypatch.setattr(launch, "choose_plan", choose)
+        launch_for.cache_clear()
+
+    yield force
     launch_for.cache_clear()
-    yield
-    launch_for.cache_clear()
 
 
+@pytest.mark.parametrize(("splits", "prescaled"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("name", POTENTIALS)
-def test_it_keeps_the_contract(name, dtype, device, long_tasks, launches):
+def test_it_keeps_the_contract(name, splits, prescaled, dtype, device, long_tasks, launches):
+    long_tasks(splits, prescaled)
     (x, y), g = clouds(M, N, dtype=dtype, device=device), POTENTIALS[name].to(device, dtype)
     got = (kf.cols(g) - lazy_sqdist(x, y) / 0.25).logsumexp(1)
     want = (exact(g) - dense_sqdist(x, y) / 0.25).logsumexp(1)
@@ -57,9 +61,24 @@ def test_it_keeps_the_contract(name, dtype, device, long_tasks, launches):
     torch.testing.assert_close(exact(got), want, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+@pytest.mark.parametrize("potential", [False, True])
+@pytest.mark.parametrize(("offset", "is_near"), [(0, True), (0.7, True), (1.5, False), (1e4, False)])
+def test_rows_are_prescaled_near_the_origin_alone(offset, is_near, potential, device, long_tasks):
+    x, y = (offset + each for each in clouds(M, N, dtype=torch.float32, device=device))
+    g, results = potential * (random(N) - 8).to(device, torch.float32), []
+    for prescaled in (True, False):
+        long_tasks(1, prescaled)
+        d2 = lazy_sqdist(x, y)
+        results.append((kf.cols(g) - d2 / 0.9 if potential else -d2 / 0.9).logsumexp(1))
+    assert torch.equal(*results) != is_near
+    want, tolerance = (exact(g) - dense_sqdist(x, y) / 0.9).logsumexp(1), 4 * torch.finfo(torch.float32).eps
+    torch.testing.assert_close(exact(results[0]), want, rtol=tolerance, atol=tolerance)
+
+
 def test_large_calls_take_it_unless_they_have_a_gradient(launches):
     for grad in (False, True):
-        (-lazy_sqdist(*clouds(5, 6, dtype=torch.float32, grad=grad))).logsumexp(1)
+        (-lazy_sqdist(*clouds(5, 6, dtype=torch.float32, grad=grad)) / 0.9).logsumexp(1)
     for machine in (launches[0].machine, Multiprocessors(132)):
         plans = (choose_plan(each.problem, each.extent._replace(rows=10**5, cols=10**5), machine) for each in launches)
         assert [bool(plan.schedule.unshifted) for plan in plans] == [True, False]
+    assert choose_plan(launches[0].problem, launches[0].extent._replace(rows=10**5, cols=10**5), machine)[0].prescaled

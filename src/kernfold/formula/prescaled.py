@@ -2,10 +2,12 @@
 
 `exp2(-c * sum((x - y) ** 2))` becomes `exp2(-sum((x * r - y * r) ** 2))`, with `r = sqrt(c)`. Each product moves its
 point by half a unit in the last place, and together they change a term by at most `(0.84 |x r| + 1) eps (1 + |t|)`,
-where `t` is its exponent. The other roundings are those of the plain form.
+where `t` is its exponent. The other roundings are those of the plain form. If something is added to the exponent, the
+squares are taken from it one by one.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Final, NamedTuple
 
 from kernfold.formula import node as graph
@@ -44,6 +46,10 @@ def _sum_of_squares(values: Sequence[Node]) -> Node:
     return total
 
 
+def _less_square(total: Node, value: Node) -> Node:
+    return apply("fma", -value, value, total)
+
+
 def _count_per_pair(roots: Sequence[Node]) -> int:
     return sum(node.depends == PAIR and node.op != "neg" for node in graph.walk(roots))
 
@@ -54,13 +60,16 @@ def prescaled(roots: Sequence[Node]) -> Prescaled | None:
     conditions = []
     for node in graph.walk(roots):
         new[node] = graph.make(node.op, [new[arg] for arg in node.args], node.attr, (), node.dtype, node.depends)
-        if node.op == "exp2" and node.args[0].op == "mul":
-            distance, scale = node.args[0].args
+        if node.op == "exp2" and node.args[0].op in ("mul", "fma"):
+            distance, scale, *added = node.args[0].args
+            if distance.op == "neg":
+                distance, scale = distance.args[0], -scale
             if not scale.depends and (sides := _coordinates(distance)):
                 root = apply("sqrt", -scale)
                 rows = [row * root for row, _ in sides]
                 steps = [row - col * root for row, (_, col) in zip(rows, sides, strict=True)]
-                new[node] = apply("exp2", -_sum_of_squares(steps))
+                exponent = reduce(_less_square, steps, new[added[0]]) if added else -_sum_of_squares(steps)
+                new[node] = apply("exp2", exponent)
                 conditions.append(apply("le", _sum_of_squares(rows), _FARTHEST**2))
                 conditions.append(apply("le", SMALLEST_NORMAL[node.dtype], -scale))
     rewritten = [new[root] for root in roots]

@@ -68,6 +68,10 @@ def _cost(node: Node) -> int:
     return _MACHINE_COSTS.get(node.op, OPS[node.op].cost if node.op in OPS else 1)
 
 
+def instructions(nodes: Iterable[Node]) -> int:
+    return sum(map(_cost, nodes))
+
+
 def _often_repeated_functions(nodes: Iterable[Node]) -> frozenset[str]:
     """Those worth a call, as compilers take more than linear time over long code."""
     sizes: Counter[str] = Counter()
@@ -119,13 +123,17 @@ def _column_work(nodes: Sequence[Node], roots: Sequence[Node]) -> ColumnWork:
 
 
 class NearOrigin(NamedTuple):
-    """What may run instead of the fast form, if `conditions` hold on all rows. See `formula.prescaled`."""
+    """Formulas that may run instead of others, if `conditions` hold on all rows. See `formula.prescaled`."""
 
     more_per_row: list[Node]
     conditions: list[Node]
     columns: ColumnWork
     per_pair: list[Node]
-    inputs: Inputs
+    roots: list[Node]
+
+    def arranged_as(self, inputs: Inputs) -> Inputs:
+        roots = iter(self.roots)
+        return [[[next(roots) for _ in components] for components in each] for each in inputs]
 
 
 class Body:
@@ -170,11 +178,13 @@ class Body:
 
     @cached_property
     def near_origin(self) -> NearOrigin | None:
-        if self.has_loops or self.is_long or not all(isinstance(reduction, Sum) for reduction in self.reductions):
+        """For the fast form of sums, or for the `unshifted` term."""
+        only_adds = all(isinstance(reduction, Sum) for reduction in self.reductions)
+        if self.has_loops or self.is_long or not (only_adds or self.unshifted):
             return None
-        if (rewritten := prescaled(_flat(self.fast))) is None:
+        if (rewritten := prescaled([self.unshifted] if self.unshifted else _flat(self.fast))) is None:
             return None
-        roots, known = iter(rewritten.roots), set(self.per_row)
+        known = set(self.per_row)
         nodes = graph.walk([*rewritten.roots, *rewritten.conditions])
         columns = _column_work(nodes, rewritten.roots)
         # Both forms use one tile.
@@ -185,7 +195,7 @@ class Body:
             rewritten.conditions,
             columns,
             [node for node in nodes if node.depends == PAIR],
-            [[[next(roots) for _ in components] for components in inputs] for inputs in self.fast],
+            rewritten.roots,
         )
 
     @cached_property
@@ -210,7 +220,7 @@ class Body:
         self.exponentials = sum(times for node, times in runs if node.op == "exp2")
         # Instructions for one pair, exponentials and the reduction aside: those that run, and those in the code.
         self.operations = sum(_cost(node) * times for node, times in runs)
-        self.code_size = sum(_cost(node) for node, _ in runs)
+        self.code_size = instructions(node for node, _ in runs)
         self.column_operations = sum(_cost(node) * times for node, times in executions(self.columns.nodes))
         tables = [(node.depends & COL, words([node]) * node.attr.size) for node in nodes if node.op == "table"]
         self.row_table_words = sum(size for per_column, size in tables if not per_column)

@@ -13,7 +13,7 @@ from kernfold.problem.reductions import Reduction
 from kernfold.schedule.accumulators import ACCUMULATORS
 from kernfold.schedule.accumulators.base import Accumulator, Chunk
 from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator
-from kernfold.schedule.body import Inputs, body_of
+from kernfold.schedule.body import Inputs, NearOrigin, body_of
 from kernfold.schedule.compensated import CompensatedSum
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.interleave import interleave
@@ -83,30 +83,46 @@ class Folding:
         kind = StagedColumns if task.schedule.tile else DirectColumns
         self._columns = kind(task, body, self._evaluator, self._row_values)
         may_be_fast = None if body.may_be_fast is None else self._row_values[body.may_be_fast]
-        if task.schedule.unshifted:
-            task.start = self._visit_unshifted(may_be_fast)
         near = body.near_origin if task.schedule.prescaled else None
-        if near is None:
-            self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
+        if task.schedule.unshifted:
+            task.start = self._visit_unshifted(may_be_fast, near)
+        elif near:
+            is_near = self._is_near(near, may_be_fast)
+            with b.when(is_near):
+                self._columns.work = near.columns
+                self._visit_tiles(near.per_pair, near.arranged_as(body.fast), None)
+            with b.when(~is_near):
+                self._columns.work = body.columns
+                self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
             return
+        self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
+
+    def _is_near(self, near: NearOrigin, may_be_fast: Value | None) -> Value:
         self._evaluator.evaluate(near.more_per_row, [Scope(self._row_values)])
         conditions = [self._row_values[each] for each in near.conditions]
-        is_near = b.on_all_rows(reduce(Value.__and__, filter(None, [may_be_fast, *conditions])))
-        with b.when(is_near):
-            self._columns.work = near.columns
-            self._visit_tiles(near.per_pair, near.inputs, None)
-        with b.when(~is_near):
-            self._columns.work = body.columns
-            self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
+        return self.task.builder.on_all_rows(reduce(Value.__and__, filter(None, [may_be_fast, *conditions])))
 
-    def _visit_unshifted(self, may_be_fast: Value | None) -> Value:
-        """Sums whole blocks until some row's total leaves the safe range. Returns the first column that is left."""
+    def _visit_unshifted(self, may_be_fast: Value | None, near: NearOrigin | None) -> Value:
+        """Returns the first column that is left."""
         task, b, term, (accumulator,) = self.task, self.task.builder, self._body.unshifted, self.accumulators
         assert term and isinstance(accumulator, LogSumExpAccumulator)
-        nodes = graph.walk([term], lambda node: node not in self._row_values and node not in self._body.columns.values)
+        accepted, reached = Cell(b.const(0, term.dtype)), Cell(task.start, varying=False)
+        stop = task.stop if may_be_fast is None else may_be_fast.where(task.stop, 0)
+        if near:
+            is_near = self._is_near(near, may_be_fast)
+            self._columns.work = near.columns
+            self._sum_while_safe(near.roots[0], is_near.where(stop, 0), accepted, reached)
+            self._columns.work, stop = self._body.columns, is_near.where(b.const(0, INT64), stop)
+        self._sum_while_safe(term, stop, accepted, reached)
+        accumulator.start_from(accepted.get())
+        return reached.get()
+
+    def _sum_while_safe(self, term: Node, stop: Value, accepted: Cell, reached: Cell) -> None:
+        """Sums whole blocks until some row's total leaves the safe range. The cells keep the last total within it."""
+        task, b, staged = self.task, self.task.builder, self._columns.work.values
+        nodes = graph.walk([term], lambda node: node not in self._row_values and node not in staged)
         self._evaluator.evaluate([node for node in nodes if not node.depends & COL], [Scope(self._row_values)])
-        zero, stop = b.const(0, term.dtype), task.stop if may_be_fast is None else may_be_fast.where(task.stop, 0)
-        total, accepted, reached = CompensatedSum(zero), Cell(zero), Cell(task.start, varying=False)
+        total = CompensatedSum(b.const(0, term.dtype))
         for turn in b.forever():
             first = reached.get()
             # Most sums that fail do so at once.
@@ -126,8 +142,6 @@ class Folding:
             b.leave_if(~b.on_all_rows((value >= _UNSHIFTED_RANGE[0]) & (value <= _UNSHIFTED_RANGE[1])))
             accepted.set(value)
             reached.set(first + count)
-        accumulator.start_from(accepted.get())
-        return reached.get()
 
     def _visit_tiles(self, nodes: list[Node], inputs: Inputs, may_be_fast: Value | None) -> None:
         for _ in self.task.spans():

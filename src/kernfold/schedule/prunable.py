@@ -11,12 +11,13 @@ from kernfold.formula.node import COL, PAIR, ROW, Node
 from kernfold.formula.ops.intervals import ALWAYS
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import LogSumExp, Reduction, Selection, SoftmaxSum, Sum
-from kernfold.schedule.body import body_of
+from kernfold.schedule.body import body_of, instructions
 
 # With more, tiles of any likely number of points all lie next to each other.
 MOST_COORDINATES: Final = 12
-# A bound takes several times the operations of its formula, and as much longer to compile.
-_MOST_OPERATIONS: Final = 1000
+# Of the bounds, which take 3 to 20 times those of their formula. More would compile for several seconds.
+_MOST_INSTRUCTIONS: Final = 6000
+_TOO_LARGE: Final = "the formula is too wide or too long to bound"
 # What a sum does with its terms anyway. Under any other operation a term may vanish with distance.
 _LINEAR: Final = frozenset({"add", "sub", "mul", "fma", "neg", "cast", "where"})
 
@@ -59,8 +60,8 @@ class Prunable:
             selects_floats = isinstance(reduction, Selection) and reduction.formulas[0].dtype in FLOATS
             if not (selects_floats or isinstance(reduction, Sum | LogSumExp)):
                 return f"a {reduction.name} in {reduction.formulas[0].dtype} needs every pair"
-        if body.has_loops or body.is_long or len(body.fast_per_pair) > _MOST_OPERATIONS:
-            return "the formula is too wide or too long to bound"
+        if body.has_loops or body.is_long or body.code_size > _MOST_INSTRUCTIONS // 3:
+            return _TOO_LARGE
         if problem.numbers_pairs or any(len(leaf.attr[1]) > 1 for leaf in problem.leaves):
             return "an array has a value for each pair"
         steering = [node for both in zip(body.reductions, body.fast, strict=True) for node in _steering(*both)]
@@ -73,6 +74,10 @@ class Prunable:
         self.ranges = enclosures(roots)
         if any(self.ranges[root].unsure is ALWAYS for root in roots):
             return "the formula has an operation without a bound"
+        bounds = (node for root in roots for node in self.ranges[root] if isinstance(node, Node))
+        self.instructions = instructions(graph.walk(bounds))
+        if self.instructions > _MOST_INSTRUCTIONS:
+            return _TOO_LARGE
         self.coordinate_dtype = FLOAT64 if any(col.dtype == FLOAT64 for _, col in self.coordinates) else FLOAT32
         self.selects = any(isinstance(reduction, Selection) for reduction in body.reductions)
         return None

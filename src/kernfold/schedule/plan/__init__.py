@@ -54,12 +54,11 @@ def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:
     batch_axes = merged_batch_axes(problem, extent)
     sizes = (math.prod(extent.batch), extent.rows, extent.cols)
     plan = cpu_plan(body, machine, *sizes) if isinstance(machine, VectorUnit) else gpu_plan(body, machine, *sizes)
-    is_long = plan.span >= _UNSHIFTED_SPAN and body.unshifted
     schedule = replace(
-        plan.schedule,
-        split=plan.splits > 1,
-        batch_rank=len(batch_axes.lengths),
-        index_dtype=index_dtype(extent.cols),
-        unshifted=(BLOCK if plan.schedule.tile else plan.schedule.chunk) if is_long else 0,
+        plan.schedule, split=plan.splits > 1, batch_rank=len(batch_axes.lengths), index_dtype=index_dtype(extent.cols)
     )
+    if plan.span >= _UNSHIFTED_SPAN and body.unshifted:
+        # Scaling a column pays only where a tile shares the work.
+        prescaled = bool(schedule.tile and body.near_origin)
+        schedule = replace(schedule, unshifted=BLOCK if schedule.tile else schedule.chunk, prescaled=prescaled)
     return plan._replace(schedule=schedule)

@@ -21,8 +21,10 @@ _GPU_LEAST: Final = 3_700_000
 # Sorting and boxing, in the same units: for a call, and for each point.
 _CPU_PREPARATION: Final = (2_000_000, 600)
 _GPU_PREPARATION: Final = (700_000, 1)
-# What a visited pair costs with the tests that led to it, in pairs of a call that visits all.
-_DEARER: Final = 1.6
+# Near the share at which pruning stops paying: the time of a pruned fold over that of a plain one, for each unit of the
+# probe's estimate. On a GPU it has fewer rows a lane and uneven tasks, too.
+_CPU_DEARER: Final = 1.8
+_GPU_DEARER: Final = 2.6
 # A GPU's scheduler needs so many warps to hide their stalls.
 _BUSY_WARPS: Final = 3
 _FEWEST_SAMPLES: Final = 128
@@ -88,13 +90,14 @@ def _gpu_schedule(body: Body, machine: Multiprocessors, rows: int) -> Schedule:
 def pruning_plan(body: Body, machine: Machine, cost: float, rows: int, cols: int, coordinates: int) -> PruningPlan:
     """`cost` is `plain_cost`. `rows` and `cols` count the points to sort."""
     if isinstance(machine, VectorUnit):
-        schedule, per_pair, idling = _cpu_schedule(body, machine), cpu_work(body).per_pair, 1.0
+        schedule, per_pair, dearer = _cpu_schedule(body, machine), cpu_work(body).per_pair, _CPU_DEARER
         preparation = (_CPU_PREPARATION[0] + _CPU_PREPARATION[1] * (rows + cols)) / _CPU_LEAST
     else:
         schedule, per_pair = _gpu_schedule(body, machine, rows), gpu.gpu_work(body).per_pair
         idling = max(_BUSY_WARPS * machine.count * gpu.WARP_SCHEDULERS / ceil_div(rows, schedule.rows_per_task), 1)
+        dearer = _GPU_DEARER * idling
         preparation = (_GPU_PREPARATION[0] + _GPU_PREPARATION[1] * (rows + cols)) / _GPU_LEAST
     # In many dimensions, the nearest of a few columns is much further off than the nearest of all.
     samples = largest_power_of_two(int(_FEWEST_SAMPLES * math.sqrt(cost)), _MOST_SAMPLES) if coordinates > 4 else 0
-    largest_share = (1 - preparation / max(cost, preparation)) / (_DEARER * idling)
+    largest_share = (1 - preparation / max(cost, preparation)) / dearer
     return PruningPlan(schedule, per_pair * schedule.rows_per_lane, max(samples, _FEWEST_SAMPLES), largest_share)

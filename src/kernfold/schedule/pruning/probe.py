@@ -25,6 +25,8 @@ from kernfold.schedule.tiles import DirectColumns, StagedColumns
 _SPREAD_SAMPLES: Final = 16
 # A task's rows reach less far than the box around them does. Measured on even points.
 _ROW_REACH: Final = 0.5
+# Instructions of the bounds. Beyond, unrolling only adds to the time to compile.
+_MOST_UNROLLED: Final = 200
 
 
 class _Task(PrunedTask):
@@ -95,15 +97,16 @@ class _Probe(BoundedFolding):
         task, body, b = self.task, self._body, self.task.builder
         self._columns.prepare(task.start)
         margin, needed = self._margin(), Cell(b.const(0, INT32))
+        unroll = 4 if self._study.instructions <= _MOST_UNROLLED else 1
         for first, count in self._tiles():
-            for position in b.loop(0, count, unroll=4):
+            for position in b.loop(0, count, unroll=unroll):
                 self._absorb(first, position, 1, body.fast_per_pair, body.fast)
                 self._settle()
         # A leaf, on the scale of sums that have only the sample's terms.
         weight = (task.size("leaf") * task.stop).cast(FLOAT32) / task.extent_of(COL, task.segment)[1].cast(FLOAT32)
         coordinates = {col for _, col in self._study.coordinates}
         for first, count in self._tiles():
-            for position in b.loop(0, count, unroll=4):
+            for position in b.loop(0, count, unroll=unroll):
                 scope = self._scope(first, position, 0)
                 ends: dict[Node, Value] = {}
                 for value in body.columns.values:
