@@ -62,6 +62,16 @@ def test_the_tiles_of_a_row_do_not_grow_with_the_points(device, pruned):
     assert pruned[1] < 0.14 * pruned[0]
 
 
+def test_a_row_with_thousands_of_tiles_in_reach_visits_few_beyond(device, pruned):
+    x, y = points("even", 128, 2_000_000, 2, device=device, **SINGLE)
+    x, s = 0.4 + x / 128, 0.02
+    got = gauss(x, y, s).sum(1)
+    # In the plane, the tail beyond an exponent of -t holds exp(-t) of the sum.
+    needed = np.pi * 2 * s**2 * -np.log(torch.finfo(torch.float32).eps / 2)
+    assert needed < pruned[0] < 1.3 * needed
+    assert_within_contract(got[:2], gauss(x[:2], y, s, lazy=False))
+
+
 def test_a_call_that_cannot_gain_has_the_bits_of_a_plain_one(device, visited):
     x, y = points("even", LARGE[device], LARGE[device], device=device, **SINGLE)
     wide = gauss(x, y, 0.5)

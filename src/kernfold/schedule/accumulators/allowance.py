@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Final
 
-from kernfold.formula.dtypes import FLOAT64, LARGEST, MANTISSA_BITS
+from kernfold.formula.dtypes import FLOAT32, FLOAT64, LARGEST, MANTISSA_BITS
 from kernfold.schedule.ir import Cell, Value
 from kernfold.schedule.task import Task
 
@@ -13,8 +13,15 @@ if TYPE_CHECKING:
 
 # Covers the roundings of the partial sums and of the test.
 _SAFETY: Final = 1.01
-# One box may take this share of what is left, so that some always remains for the others.
-_SHARE: Final = 1 / 4
+# One box may take just a part of what is left, so that some always remains for the others.
+FEWEST_CLAIMANTS: Final = 4
+# The leaves that barely matter grow in number with those that do. Given a fixed part each, they would use it all up.
+_VISITS_PER_CLAIMANT: Final = 32
+
+
+def claimants_after(visited: Value) -> Value:
+    """Among how many boxes a row divides what is left, once it has visited so many leaves."""
+    return visited.cast(FLOAT32).fma(1 / _VISITS_PER_CLAIMANT, FEWEST_CLAIMANTS)
 
 
 class Allowance:
@@ -47,7 +54,7 @@ class Allowance:
         cost = size * b.once((self._price.ref, box.columns.ref), lambda: box.columns.cast(size.dtype) * self._price)
         box.costs.append((self, cost))
         left = (largest - self._spent.get()).at_least(0)
-        return (~(cost * (1 / _SHARE) <= left) | unsure) & largest.equals(largest)
+        return (~(cost * box.claimants.cast(cost.dtype) <= left) | unsure) & largest.equals(largest)
 
     def spend(self, cost: Value, is_skipped: Value) -> None:
         """Rounded up, so that no cost is too small to count."""

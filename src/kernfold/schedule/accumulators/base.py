@@ -61,7 +61,7 @@ class Chunk(NamedTuple):
 class Box(NamedTuple):
     """The ranges of a reduction's inputs over so many `columns`, and the lowest of their indices.
 
-    `costs` collects what skipping them would take from each allowance.
+    `costs` collects what skipping them would take from each allowance, if that leaves enough for so many `claimants`.
     """
 
     ranges: Sequence[Sequence[Range]]
@@ -69,6 +69,7 @@ class Box(NamedTuple):
     doubt: Callable[[Node], Value]  # `value_of` an `unsure`, which may be known to be false
     first_index: Value
     columns: Value
+    claimants: Value
     costs: list[tuple[Allowance, Value]]
 
 

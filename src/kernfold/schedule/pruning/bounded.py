@@ -41,7 +41,9 @@ class BoundedFolding(Folding):
         doubts = [value_of(each.unsure) for inputs in self._ranges for ranges in inputs for each in ranges]
         return self.task.builder.on_any_row(any_of([~self._is_fast, *doubts]))
 
-    def _test(self, ends: Ends, first_index: Value, count: Value, has_doubts: Value) -> tuple[Value, Costs]:
+    def _test(
+        self, ends: Ends, first_index: Value, count: Value, claimants: Value, has_doubts: Value
+    ) -> tuple[Value, Costs]:
         """Whether a box of `count` columns matters, and what skipping it would cost.
 
         Looking out for NaN is half the work, and is left out unless it `has_doubts`.
@@ -51,7 +53,7 @@ class BoundedFolding(Folding):
 
         def verdict(doubt: Callable[[Node], Value], costs: Costs) -> Value:
             return any_of(
-                accumulator.is_moved_by(Box(ranges, value_of, doubt, first_index, count, costs))
+                accumulator.is_moved_by(Box(ranges, value_of, doubt, first_index, count, claimants, costs))
                 for accumulator, ranges in zip(self.accumulators, self._ranges, strict=True)
             )
 

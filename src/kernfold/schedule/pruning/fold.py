@@ -9,6 +9,7 @@ from kernfold.formula.dtypes import INT32, INT64
 from kernfold.formula.enclosure import end_of
 from kernfold.formula.node import COL, ROW, Node
 from kernfold.problem.problem import Problem
+from kernfold.schedule.accumulators.allowance import claimants_after
 from kernfold.schedule.body import ColumnWork, Inputs
 from kernfold.schedule.evaluate import Scope
 from kernfold.schedule.ir import Cell, Library, Value
@@ -82,7 +83,7 @@ class _Fold(BoundedFolding):
         if task.schedule.tile:
             self._staged = _StagedLeaf(task, self._body, self._evaluator, self._row_values, ColumnWork([], tree.values))
 
-    def _leaves(self) -> Iterator[Value]:
+    def _leaves(self, visited: Cell) -> Iterator[Value]:
         """A loop over those that matter when their turn comes. `step ^ seed` goes through ever larger subtrees."""
         task, b, bits = self.task, self.task.builder, self.task.tiling.fan_bits
         first, last, seed = (
@@ -97,6 +98,7 @@ class _Fold(BoundedFolding):
         steps, levels, found = (Cell(b.const(0, INT32), varying=False) for _ in range(3))
         for _ in b.forever():
             found.set(b.const(-1, INT32))
+            claimants = claimants_after(visited.get())
             for _ in b.forever():
                 step, level = steps.get(), levels.get()
                 b.leave_if(step > last_step)
@@ -105,7 +107,7 @@ class _Fold(BoundedFolding):
                 exists = ((first >> level) <= node) & (node <= (last >> level))
                 box = self._tree.box(task, (first_leaf + leaf) >> level)
                 leaves, first_index = b.const(1, INT32) << level, box[end_of(self._tree.values[-1], False)]
-                on_rows, costs = self._test(box, first_index, leaves * task.tiling.leaf, has_doubts)
+                on_rows, costs = self._test(box, first_index, leaves * task.tiling.leaf, claimants, has_doubts)
                 matters = exists & b.on_any_row(on_rows)
                 for allowance, cost in costs:
                     allowance.spend(cost, exists & ~matters)
@@ -140,7 +142,7 @@ class _Fold(BoundedFolding):
     def visit_columns(self) -> None:
         task, body, b, length = self.task, self._body, self.task.builder, self.task.tiling.leaf
         is_fast, visited = self._is_fast, Cell(b.const(0, INT32), varying=False)
-        for leaf in self._leaves():
+        for leaf in self._leaves(visited):
             visited.set(visited.get() + 1)
             if self._staged:
                 self._staged.stage(self._tree.columns.at(task, "columns", leaf))

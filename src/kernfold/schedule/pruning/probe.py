@@ -12,6 +12,7 @@ from kernfold.formula.enclosure import end_of
 from kernfold.formula.node import COL, ROW, Node
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import KMin, Max, Min
+from kernfold.schedule.accumulators.allowance import FEWEST_CLAIMANTS
 from kernfold.schedule.ir import Cell, Kernel, Library, Value
 from kernfold.schedule.nest import Program
 from kernfold.schedule.plan import Schedule
@@ -115,7 +116,8 @@ class _Probe(BoundedFolding):
                         low, high = low - margin.cast(value.dtype), high + margin.cast(value.dtype)
                     ends |= {end_of(value, False): low, end_of(value, True): high}
                 index = (first + position.cast(INT64)).cast(task.schedule.index_dtype)
-                needed.set(needed.get() + self._test(ends, index, weight, b.const(True, BOOL))[0].cast(INT32))
+                matters, _ = self._test(ends, index, weight, b.const(FEWEST_CLAIMANTS, FLOAT32), b.const(True, BOOL))
+                needed.set(needed.get() + matters.cast(INT32))
         task.table("counts", INT32).advance(task.lane).store(0, needed.get(), b.const(True, BOOL))
 
 
