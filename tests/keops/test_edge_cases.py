@@ -9,7 +9,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import weakref
 
 import numpy as np
@@ -593,5 +592,3 @@ def test_forked_process_can_reduce_numpy_arrays():
 if __name__ == "__main__":
     torch.set_default_device(sys.argv[2])
     globals()[sys.argv[1]].__wrapped__()
-    # torch aborts if its thread for a GPU's backward pass still wants the GIL when Python exits.
-    time.sleep(0.2)
