@@ -591,4 +591,6 @@ def test_forked_process_can_reduce_numpy_arrays():
 
 if __name__ == "__main__":
     torch.set_default_device(sys.argv[2])
+    # torch aborts if its thread for a GPU's backward pass is still freeing the graph when Python exits.
+    torch.autograd.set_multithreading_enabled(False)
     globals()[sys.argv[1]].__wrapped__()
