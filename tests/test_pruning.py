@@ -14,6 +14,7 @@ from support import assert_close, assert_same_derivatives, dense_sqdist, exact, 
 import kernfold as kf
 from kernfold.runtime.dispatch import launch_for
 from kernfold.runtime.launch import Launch
+from kernfold.runtime.pruning.host_sort import sort_by_key
 from kernfold.runtime.pruning.pruner import Pruner
 from kernfold.schedule.plan import pruning as plans
 
@@ -270,3 +271,14 @@ def test_the_kernels_that_sort_on_a_gpu_sort_stably(count, pruned, monkeypatch):
     keys, listed = sorts[0].held[0].numpy(), sorts[0].held[1].numpy().view(np.int32)[: 2 * count + 1]
     assert np.array_equal(np.lexsort([listed, keys]), np.arange(len(keys)))
     assert sorted(listed[:count]) == [*range(count)] and sorted(listed[count:]) == [*range(count + 1)]
+
+
+@pytest.mark.parametrize("spread", [1, 1 << 8, 1 << 16, 1 << 61], ids=["equal", "close", "clustered", "even"])
+@pytest.mark.parametrize("count", [1, 2, 4096, 4097])
+def test_the_cpu_sorts_keys_that_differ_only_in_their_last_bits(count, spread):
+    generator = np.random.default_rng(0)
+    given = generator.choice([0, 1 << 40, 1 << 61], count) + generator.integers(0, spread, count)
+    keys, points = given.copy(), np.arange(count, dtype=np.int32)
+    sort_by_key(keys, points)
+    assert keys.tolist() == sorted(given) == given[points].tolist()
+    assert sorted(points) == list(range(count))

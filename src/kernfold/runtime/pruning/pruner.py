@@ -12,6 +12,7 @@ import numpy as np
 from kernfold.formula.dtypes import INT32, INT64, ITEMSIZE
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.pruning.groups import Groups
+from kernfold.runtime.pruning.host_sort import sort_by_key
 from kernfold.runtime.pruning.settings import Settings
 from kernfold.runtime.steps import Ready, Step
 from kernfold.schedule.arguments import ArgumentLayout, PrunedSizes
@@ -177,10 +178,8 @@ class Pruner:
             call.new("spare_points", 4 * points)
         call.run(self._program(call, Role.SORT))
         if not self._tiling.merges:
-            tables = [call.launch.read(*each, call.memory) for each in ((keys, points, INT64), (listed, points, INT32))]
-            order = tables[0].argsort()
-            for table in tables:
-                table[:] = table.take(order)
+            read = call.launch.read
+            sort_by_key(read(keys, points, INT64, call.memory), read(listed, points, INT32, call.memory))
         for name in ("coordinates", "spare_keys", "spare_points"):
             call.arrays.pop(name, None)
         held = call.arrays["row_keys"], call.arrays["row_points"], self._groups

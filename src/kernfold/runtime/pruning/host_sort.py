@@ -1,0 +1,24 @@
+"""The sort of a pruned call on the CPU."""
+
+import numpy as np
+
+
+def sort_by_key(keys: np.ndarray, points: np.ndarray) -> None:
+    """Both in place. `keys` are int64 and not negative.
+
+    NumPy sorts numbers several times as fast as it finds their order, so each key's place stands in for its last bits.
+    """
+    place_bits = (len(keys) - 1).bit_length()
+    tagged = keys >> max(int(keys.max()).bit_length() + place_bits - 63, 0)
+    tagged <<= place_bits
+    tagged |= np.arange(len(keys))
+    tagged.sort()
+    order = tagged & ((1 << place_bits) - 1)
+    keys[:] = keys.take(order)
+    if (keys[1:] < keys[:-1]).any():
+        tagged >>= place_bits
+        is_like_next = np.append(tagged[1:] == tagged[:-1], False)
+        tied = np.flatnonzero(is_like_next | np.roll(is_like_next, 1))
+        settled = tied[keys[tied].argsort()]
+        keys[tied], order[tied] = keys[settled], order[settled]
+    points[:] = points.take(order)
