@@ -12,6 +12,8 @@ import kernfold as kf
 
 BANDWIDTH = 0.5
 FREQUENCY = 20.0
+# At a time. On 2 cores, torch is fastest with 128 to 1,024.
+TORCH_ROWS = 512
 
 
 @functools.cache
@@ -51,6 +53,8 @@ def _phase(x_i, y_j):
 def _product(work, x_i, y_j, b, s):
     if work == "complex exponential":
         return (1j * _phase(x_i, y_j)).exp() @ b
+    if work == "attention":
+        return (x_i * y_j).sum(-1).softmax(1) @ b
     name = {"gradients": "Gaussian", "kf.matern": "Matern 5/2"}.get(work, work)
     return KERNELS[name](((x_i - y_j) ** 2).sum(-1), s) @ b
 
@@ -92,7 +96,7 @@ SHAPES = {
 class Job:
     """`must` and `aim` are targets for the peer's time over kernfold's."""
 
-    work: str  # a kernel's name, "kf.matern", "complex exponential", "log-sum-exp", "k-NN" or "gradients"
+    work: str  # a kernel's name, "kf.matern", "complex exponential", "attention", "log-sum-exp", "k-NN" or "gradients"
     rows: int
     cols: int | None = None
     must: float | None = None
@@ -171,6 +175,8 @@ class Job:
         if self.work == "complex exponential":
             # Its `@` takes no complex numbers, and `exp1j` spares it the exponential of a real part.
             return [(_phase(x_i, y_j).exp1j() * LazyTensor(b[None])).sum(dim=1)]
+        if self.work == "attention":
+            return [(x_i * y_j).sum(-1).sumsoftmaxweight(LazyTensor(b[None]), dim=1)]
         return self._results(x_i, y_j, lambda d2, k, axis: d2.argKmin(k, dim=axis), x, y, b)
 
     def run_peer(self, x, y, b):
@@ -180,6 +186,8 @@ class Job:
         if self.peer == "cKDTree":
             tree = cKDTree(y.numpy(), balanced_tree=False)
             return [torch.from_numpy(tree.query(x.numpy(), self.neighbours, workers=-1)[1])]
+        if self.peer == "torch":
+            return [_in_torch(self, x, y, b)]
         return self.pykeops(x, y, b) if self.peer == "pykeops" else [_compiled_gaussian(x, y, b)]
 
     def error(self, results, x, y, b):
@@ -211,6 +219,20 @@ def _gaussian_gradients(x, y, b, i, j, s):
         return (KERNELS["Gaussian"](((x[:, None] - y) ** 2).sum(-1), s) @ b).sum()
 
     return [torch.func.grad(total)(x[i], y, b), *torch.func.grad(total, (1, 2))(x, y[j], b[j])]
+
+
+def _in_torch(job, x, y, b):
+    """Its fused attention, or else its matrix product in chunks."""
+    if job.work == "attention":
+        return torch.nn.functional.scaled_dot_product_attention(*(each[None, None] for each in (x, y, b)), scale=1)[
+            0, 0
+        ]
+    if job.work == "k-NN":
+        norms = (y * y).sum(1)
+        scores = (torch.addmm(norms, rows, y.T, alpha=-2) for rows in x.split(TORCH_ROWS))
+        return torch.cat([each.topk(job.neighbours, largest=False).indices for each in scores])
+    scale = -1 / (2 * job.bandwidth**2)
+    return torch.cat([torch.cdist(rows, y).square_().mul_(scale).exp_() @ b for rows in x.split(TORCH_ROWS)])
 
 
 def _gaussian_for_torch_compile(x, y, b):
@@ -295,6 +317,17 @@ SUITES = {
         Job("k-NN", 50_000, must=25, aim=80),
         Job("k-NN", 204_800, must=1, aim=3, peer="cKDTree"),
         *(Job("Gaussian", size, must=0.95, aim=1, peer="prune=False") for size in (8000, 20_000)),
+    ],
+    "cpu-wide": [
+        Job("Gaussian", 10_240, must=1.5, aim=2.5, dimension=64, peer="torch"),
+        Job("k-NN", 10_000, must=15, aim=30, dimension=100),
+        Job("k-NN", 10_000, dimension=100, peer="torch"),
+        *(Job("Gaussian", 10_240, dimension=width, peer="torch") for width in (16, 128, 784)),
+        Job("Gaussian", 10_240, dimension=64, dtype=torch.float64, peer="torch"),
+        Job("Gaussian", 10_240, columns=64, peer="torch"),
+        Job("attention", 10_240, dimension=64, columns=64, peer="torch"),
+        *(Job(work, 10_240, dimension=64) for work in ("Gaussian", "gradients")),
+        Job("attention", 10_240, dimension=64, columns=64),
     ],
     "gpu-uneven": _unpruned(512_000, 0.01),
     "cpu-uneven": _unpruned(50_000, 0.01),

@@ -81,7 +81,7 @@ def main():
         parser.error(f"unknown suite {unknown.pop()}")
 
     fitting = ["gpu", "gpu-pruning"] * torch.cuda.is_available()
-    fitting += ["many-cores"] if kf.get_num_threads() >= 16 else ["cpu", "cpu-pruning"]
+    fitting += ["many-cores"] if kf.get_num_threads() >= 16 else ["cpu", "cpu-pruning", "cpu-wide"]
     passed = []
     for suite in options.suites or fitting:
         device = "cuda" if suite.startswith("gpu") else "cpu"

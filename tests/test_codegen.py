@@ -133,6 +133,16 @@ def test_every_instruction_set_compiles_a_pruned_call(isa, launches):
         assert jit.compile_object(cpu_launch.generate(launch.problem, schedule, target)[1], target)
 
 
+@pytest.mark.parametrize("isa", TARGETS)
+def test_every_instruction_set_compiles_register_blocks(isa, launches):
+    x, y = clouds(5, 6, 40, dtype=torch.float32)
+    lazy_sqdist(x, y).softmax(1) @ y
+    (launch,), target = launches, TARGETS[isa]
+    schedule = _schedule(launch, target.unit, 10**4, 10**4)
+    assert schedule.registers and schedule.rows_per_lane > 1
+    assert jit.compile_object(cpu_launch.generate(launch.problem, schedule, target)[1], target)
+
+
 def _pair_schedules(launch):
     body, walk = body_of(launch.problem), launch.plan.schedule.walk
     return [gpu_list_schedule(body, walk)] if walk.by_lists else list(gpu_range_schedules(body, walk))
@@ -249,6 +259,8 @@ def test_cpu_code_is_vectorised_and_calls_no_maths_library(isa, instruction, nam
     ("isa", "files"),
     [
         *((isa, "test_elementwise.py test_bounds.py test_reductions.py test_within.py") for isa in ("avx2", "sse")),
+        ("avx2", "test_blocks.py"),
+        pytest.param("sse", "test_blocks.py test_high_dimension.py", marks=pytest.mark.full),
         *(pytest.param(isa, "test_pair_set_reductions.py", marks=pytest.mark.full) for isa in ("avx2", "sse")),
         *(
             pytest.param(isa, "test_gradients.py test_accuracy.py test_functions.py", marks=pytest.mark.full)

@@ -39,7 +39,7 @@ def test_the_code_does_not_grow_with_the_width(device):
         x, y = clouds(5, 6, width, device=device)
         return kf.explain(lazy_sqdist(x, y), times=y, source=True).count("\n")
 
-    assert size(100) == size(10_000)
+    assert size(200) == size(10_000)
 
 
 def test_a_large_contraction(device, dtype, launches):

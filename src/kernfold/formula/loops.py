@@ -18,6 +18,8 @@ from kernfold.formula.dtypes import INT64
 from kernfold.formula.node import LOOPS, PAIR, Node, Shape
 
 _FIRST_BIT: Final = PAIR + 1
+# A `loop_sum` of up to so many terms adds them in one chain.
+LONGEST_PLAIN_SUM: Final = 32
 
 
 class Counter(NamedTuple):
@@ -149,6 +151,12 @@ def loop_body(roots: Sequence[Node], counter: Counter) -> list[Node]:
     """The nodes under `roots` that belong in the loop of `counter` itself, arguments first."""
     inside = graph.walk(roots, lambda node: node.depends >= counter.bit)
     return [node for node in inside if node.depends < 2 * counter.bit]
+
+
+def is_one_loop(reduction: Node) -> bool:
+    """Whether it has a single loop, with no other inside."""
+    counters = reduction.attr.counters
+    return len(counters) == 1 and not any(node.op in LOOPS for node in loop_body(reduction.args, counters[0]))
 
 
 def nest_executions(nest: Nest, roots: Sequence[Node], times: int = 1) -> Iterator[tuple[Node, int]]:

@@ -3,18 +3,21 @@
 import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from kernfold.backends.cpu import jit, maths, printer
 from kernfold.backends.cpu.target import CpuTarget, host_target
 from kernfold.formula.dtypes import ITEMSIZE
+from kernfold.problem.hoisting import Hoisting, hoisting
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.steps import Ready, Route
 from kernfold.runtime.threads import Entry, run_tasks, threads_for
+from kernfold.schedule.blockable import blockable
 from kernfold.schedule.ir import Kernel
 from kernfold.schedule.nest import Program
 from kernfold.schedule.plan import Schedule
@@ -45,7 +48,18 @@ def _loaded(problem: Problem, schedule: Schedule, target: CpuTarget) -> Loaded:
 class CpuLaunch(Launch):
     def __init__(self, problem: Problem, extent: Extent, route: Route | None) -> None:
         self._target = host_target()
+        self._prelude: tuple[Hoisting, Launch] | None = None
+        if (parts := hoisting(problem)) and parts.pays(extent) and blockable(parts.rest):
+            first, extent = parts.extents(extent)
+            self._prelude, problem = (parts, CpuLaunch(parts.first, first, None)), parts.rest
         super().__init__(problem, extent, self._target.unit, route)
+
+    def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
+        if self._prelude:
+            parts, first = self._prelude
+            known = [*operands, *first.run([operands[source] for source in parts.first_sources], memory)]
+            operands = [known[source] for source in parts.rest_sources]
+        return super().run(operands, memory)
 
     def describe_device(self) -> str:
         threads = threads_for(*self.first_step[:2])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kernfold.runtime.launch import Launch
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.pruning import settings
+from kernfold.schedule.blockable import blockable
 from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import Plan
 
@@ -53,6 +54,14 @@ def _pruning(launch: Launch, operands: Sequence[Any], memory: Memory) -> tuple[s
     return f"used: {100 * visited:.3g}% of the tiles of {size} are visited{tolerance}", pruner
 
 
+def _blocks(launch: Launch) -> str:
+    study = blockable(launch.problem)
+    assert study
+    counts = {"contractions": len(study.contractions), "wide sums": len([*filter(None, study.products)])}
+    listed = ", ".join(f"{name}: {count}" for name, count in counts.items())
+    return f"{study.turns:,} terms a pair are added in register blocks ({listed})"
+
+
 def describe(launch: Launch, operands: Sequence[Any], memory: Memory, with_source: bool) -> str:
     """A call that may prune is probed, and one that does is run."""
     (pairs, tasks), (pruning, pruner) = _coverage(launch), _pruning(launch, operands, memory)
@@ -66,6 +75,7 @@ def describe(launch: Launch, operands: Sequence[Any], memory: Memory, with_sourc
         "back end": launch.describe_device(),
         "tiles": f"{schedule.lanes} lanes x {schedule.rows_per_lane} rows each, "
         f"{schedule.chunk} of a block's {schedule.block} columns a step, {columns}",
+        **({"blocks": _blocks(launch)} if schedule.registers else {}),
         "tasks": tasks,
         "pruning": pruning,
         "cost": f"about {body.operations} operations and {body.exponentials} exp a pair, before the reduction's own",

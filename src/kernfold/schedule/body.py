@@ -1,5 +1,8 @@
 """A problem's formulas as scalar machine arithmetic, sorted by how often each value must be computed."""
 
+from __future__ import annotations
+
+import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
@@ -8,12 +11,12 @@ from typing import Final, NamedTuple
 from kernfold.formula import node as graph
 from kernfold.formula.arithmetic import Arithmetic
 from kernfold.formula.dtypes import FLOAT32, FLOAT64, FLOATS, ITEMSIZE, LARGEST, SMALLEST_NORMAL
-from kernfold.formula.loops import executions, nest_executions
+from kernfold.formula.loops import Nest, executions, nest_executions
 from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node, apply
 from kernfold.formula.octaves import exponential
 from kernfold.formula.ops import OPS
 from kernfold.formula.prescaled import prescaled
-from kernfold.formula.scalars import is_wide, result_nest, scalarise
+from kernfold.formula.scalars import result_nest, scalarise
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import LogSumExp, Reduction, Sum, WeightedLogSumExp
 
@@ -42,7 +45,7 @@ _LIGHT_SCORE: Final = 24
 _MOST_INLINED: Final = 1400
 
 
-def _flat(inputs: Inputs) -> list[Node]:
+def flat(inputs: Inputs) -> list[Node]:
     return [node for reduction in inputs for components in reduction for node in components]
 
 
@@ -62,6 +65,10 @@ def _as_inputs(reduction: Reduction, formulas: list[list[Node]]) -> list[list[No
 
 def _computed(reduction: Reduction) -> Sequence[Node]:
     return reduction.formulas[:2] if isinstance(reduction, WeightedLogSumExp) else reduction.formulas
+
+
+def _reduced(reduction: Reduction) -> Sequence[Node]:
+    return _computed(reduction)[: 1 if isinstance(reduction, Sum) else None]
 
 
 def _cost(node: Node) -> int:
@@ -143,7 +150,7 @@ class Body:
         scalars = [[next(components) for _ in _computed(reduction)] for reduction in reductions]
         # For each reduction, the loops over its components. Its wide formulas have one shape.
         self.nests = [max(map(result_nest, reduction.formulas)) for reduction in reductions]
-        arithmetic = Arithmetic(_flat(scalars))
+        arithmetic = Arithmetic(flat(scalars))
 
         def lowered(reduction: Reduction, formulas: list[list[Node]], exact: bool) -> list[list[Node]]:
             form = arithmetic.exact if exact else arithmetic.fast
@@ -152,7 +159,7 @@ class Body:
         both = list(zip(reductions, scalars, strict=True))
         self.fast: Inputs = [lowered(reduction, formulas, reduction.exact) for reduction, formulas in both]
         # Whether each factor that was folded is in range. If not, `exact` runs instead.
-        self.may_be_fast = _all_normal(arithmetic.folded_factors(_flat(self.fast)))
+        self.may_be_fast = _all_normal(arithmetic.folded_factors(flat(self.fast)))
         self.exact: Inputs = [lowered(*pair, exact=True) for pair in both] if self.may_be_fast else self.fast
         self.row_factors = [
             arithmetic.exact(formulas[1][0]) if isinstance(reduction, Sum) and len(formulas) > 1 else None
@@ -160,8 +167,17 @@ class Body:
         ]
 
         self.under_row_factors = [node for node in graph.walk(filter(None, self.row_factors)) if node.depends <= PAIR]
+        self._sort_nodes()
 
-        roots = _flat(self.fast) + _flat(self.exact)
+    def with_loops(self, nests: list[Nest], fast: Inputs, exact: Inputs) -> Body:
+        """The same arithmetic, as `formula.rolling` has arranged it."""
+        body = copy.copy(self)
+        body.nests, body.fast, body.exact, body.near_origin, body.unshifted = nests, fast, exact, None, None
+        body._sort_nodes()
+        return body
+
+    def _sort_nodes(self) -> None:
+        roots = flat(self.fast) + flat(self.exact)
         wanted = [*roots, *filter(None, [self.may_be_fast, *self.row_factors])]
         nodes = graph.walk(wanted)
         self.uses = Counter([*wanted, *(arg for node in nodes for arg in node.args)])
@@ -170,7 +186,7 @@ class Body:
         self.per_row = [node for node in nodes if node.depends in (0, ROW)]
         self.columns = _column_work(nodes, roots)
         self.fast_per_pair, self.exact_per_pair = (
-            [node for node in graph.walk(_flat(inputs)) if node.depends == PAIR] for inputs in (self.fast, self.exact)
+            [node for node in graph.walk(flat(inputs)) if node.depends == PAIR] for inputs in (self.fast, self.exact)
         )
         self.row_words = words(_read_by_pairs(nodes, roots, ROW))
         self.outlined = _often_repeated_functions(nodes)
@@ -182,7 +198,7 @@ class Body:
         only_adds = all(isinstance(reduction, Sum) for reduction in self.reductions)
         if self.has_loops or self.is_long or not (only_adds or self.unshifted):
             return None
-        if (rewritten := prescaled([self.unshifted] if self.unshifted else _flat(self.fast))) is None:
+        if (rewritten := prescaled([self.unshifted] if self.unshifted else flat(self.fast))) is None:
             return None
         known = set(self.per_row)
         nodes = graph.walk([*rewritten.roots, *rewritten.conditions])
@@ -209,13 +225,17 @@ class Body:
 
     def _measure(self, nodes: Sequence[Node]) -> None:
         """Estimates for the planner."""
-        formulas = [formula for r in self.reductions for formula in _computed(r)[: 1 if isinstance(r, Sum) else None]]
-        self.result_words = sum(words([formula]) * formula.size for formula in formulas)
-        self.register_words = sum(words([formula]) * formula.size for formula in formulas if not is_wide(formula))
+        sizes = [
+            (words([formula]) * formula.size, formula.size > len(components))
+            for reduction, inputs in zip(self.reductions, self.fast, strict=True)
+            for formula, components in zip(_reduced(reduction), inputs, strict=False)
+        ]
+        self.result_words = sum(size for size, _ in sizes)
+        self.register_words = sum(size for size, is_looped in sizes if not is_looped)
         runs = list(executions(self.fast_per_pair))
         for nest, inputs in zip(self.nests, self.fast, strict=True):
-            runs += nest_executions(nest, _flat([inputs]))
-        dtypes = {node.dtype for node in [*(node for node, _ in runs), *_flat(self.fast)]} & FLOATS
+            runs += nest_executions(nest, flat([inputs]))
+        dtypes = {node.dtype for node in [*(node for node, _ in runs), *flat(self.fast)]} & FLOATS
         self.float_dtype = FLOAT64 if FLOAT64 in dtypes else FLOAT32
         self.exponentials = sum(times for node, times in runs if node.op == "exp2")
         # Instructions for one pair, exponentials and the reduction aside: those that run, and those in the code.

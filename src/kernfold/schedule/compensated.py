@@ -25,13 +25,19 @@ class CompensatedSum:
     def add_products(self, pairs: Iterable[tuple[Value, Value]], masks: Masks = ()) -> None:
         self._recent.set(plus_products(self._recent.get(), pairs, masks))
 
-    def settle(self) -> None:
+    def recent(self) -> Value:
+        return self._recent.get()
+
+    def settle(self, recent: Value | None = None) -> None:
+        """`recent` takes the place of the sum's own, if terms were added to that elsewhere."""
         if self._settled:
-            before, recent = self._settled.get(), self._recent.get()
+            before, recent = self._settled.get(), recent or self._recent.get()
             after = before + recent
             self._settled.set(after)
             # Past an infinity the remainder would be NaN.
             self._recent.set((abs(after) < math.inf).where(recent - (after - before), 0))
+        elif recent:
+            self._recent.set(recent)
 
     def scale(self, factor: Value) -> None:
         for cell in filter(None, (self._settled, self._recent)):

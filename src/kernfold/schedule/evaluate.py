@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE, LARGEST
-from kernfold.formula.loops import Counter, Nest, loop_body
-from kernfold.formula.node import COL, LOOPS, PAIR, Node
-from kernfold.schedule.compensated import CompensatedSum
+from kernfold.formula.loops import LONGEST_PLAIN_SUM, Counter, Nest, is_one_loop, loop_body
+from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node
+from kernfold.schedule.compensated import CompensatedSum, plus_products
 from kernfold.schedule.ir import GROUP_BYTES, Cell, Ref, Value
 from kernfold.schedule.storage import widened
 from kernfold.schedule.task import Pair, Slots, Task
@@ -90,6 +90,8 @@ class Evaluator:
             return task.index(node.attr, scope.pair)
         if op in ("element", "element_at"):
             return widened(self._element(node, args, scope, points), task.stored_dtype(node.attr.slot))
+        if op == "read" and task.schedule.registers and not node.depends & ROW:
+            return Slots(args[0], task.own_rows).get_first(args[1]).cast(node.dtype)
         if op == "read":
             value = Slots(args[0], task.own_rows).get(args[1] if args[1].ref.name else int(args[1].ref.constant))
             return self._same_on_all_lanes(node, value.cast(node.dtype))
@@ -106,11 +108,10 @@ class Evaluator:
         if (slot, axes) not in points:
             points[slot, axes] = task.point(slot, axes, width, scope.pair)
         point = points[slot, axes]
-        if task.schedule.walk is None:
-            return (point.advance(args[0]) if args else point).load(component, never_written=bool(args))
-        # In a pair set, lanes that read different points are the rule.
         if not (self._loads_groups(node) and point.ref.varying) or (args and args[0].ref not in self._phases):
-            return (point.advance(args[0]) if args else point).gather(component)
+            point = point.advance(args[0]) if args else point
+            # In a pair set, lanes that read different points are the rule.
+            return point.gather(component) if task.schedule.walk else point.load(component, never_written=bool(args))
         base, ahead = self._phases[args[0].ref] if args else (None, 0)
         group, member = divmod(component + ahead, GROUP_BYTES // ITEMSIZE[node.dtype])
         key = (slot, axes, scope.pair and scope.pair.entry.ref, base and base.ref, group)
@@ -120,7 +121,7 @@ class Evaluator:
 
     def _loads_groups(self, element: Node) -> bool:
         (slot, axes, _, width), schedule = element.attr, self._task.schedule
-        if schedule.walk is None or self._task.stored_dtype(slot) not in FLOATS:
+        if not (schedule.walk or schedule.registers) or self._task.stored_dtype(slot) not in FLOATS:
             return False
         group = GROUP_BYTES // ITEMSIZE[element.dtype]
         return bool(axes) and not width % group and not schedule.lanes % group
@@ -177,7 +178,7 @@ class Evaluator:
     def _count(self, length: int, unroll: int, at_once: bool, settle: Callable[[], None] | None) -> Iterator[Value]:
         b = self._builder
         stop = b.const(length, INT64)
-        if settle and length > 2 * _CHAIN:
+        if settle and length > LONGEST_PLAIN_SUM:
             for start in b.loop(0, stop, _CHAIN):
                 yield from self._turns_of(start, (start + _CHAIN).at_most(stop), unroll, at_once)
                 settle()
@@ -210,7 +211,54 @@ class Evaluator:
         values = (self._sum if node.op == "loop_sum" else self._extremum)(node, scopes)
         return values if node.depends & PAIR else [self._same_on_all_lanes(node, value) for value in values]
 
+    def _chain(self, node: Node, start: Value | int, stop: Value, scopes: Sequence[Scope]) -> list[Value]:
+        """The plain sum of some terms. Each column's is added at once, which leaves the registers to the sums."""
+        (counter,) = node.attr.counters
+        body = loop_body(node.args, counter)
+        shared, own = ([each for each in body if each.depends & COL == side] for side in (0, COL))
+        gathers = any(each.op == "element_at" and self._gathers(each) for each in body)
+        # Adding to -0 changes no term.
+        cells = [Cell(self._builder.const(-0.0, node.dtype)) for _ in scopes]
+        for value in self._turns_of(start, stop, 1, gathers and not counter.length % _TURNS_AT_ONCE):
+            for scope in scopes:
+                scope.known[counter.node()] = value
+            self._emit(shared, scopes)
+            for cell, scope in zip(cells, scopes, strict=True):
+                self._emit(own, [scope])
+                term, factor = (scope.known[arg] for arg in node.args)
+                cell.set(plus_products(cell.get(), [(term, factor)]))
+        return [cell.get() for cell in cells]
+
+    def run_length(self, node: Node) -> int:
+        """If `node` is a sum that goes by runs of chains, the terms of a run. Else 0."""
+        chains = self._task.schedule.chains
+        return chains * _CHAIN * (chains > 1 and node.op == "loop_sum" and node.dtype in FLOATS and is_one_loop(node))
+
+    def run_total(self, node: Node, start: Value, scopes: Sequence[Scope]) -> list[Value]:
+        """The plain sum of the chains of the run from `start` on."""
+        stop = (start + self.run_length(node)).at_most(node.attr.turns)
+        cells = [Cell(self._builder.const(0, node.dtype)) for _ in scopes]
+        for first in self._builder.loop(start, stop, _CHAIN):
+            chains = self._chain(node, first, (first + _CHAIN).at_most(stop), scopes)
+            for cell, chain in zip(cells, chains, strict=True):
+                cell.set(cell.get() + chain)
+        return [cell.get() for cell in cells]
+
+    def _sum_by_runs(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:
+        b, turns, run = self._builder, node.attr.turns, self.run_length(node)
+        if turns <= LONGEST_PLAIN_SUM:
+            return self._chain(node, 0, b.const(turns, INT64), scopes)
+        if turns <= run:
+            return self.run_total(node, b.const(0, INT64), scopes)
+        totals = [CompensatedSum(b.const(0, node.dtype)) for _ in scopes]
+        for start in b.loop(0, b.const(turns, INT64), run):
+            for total, part in zip(totals, self.run_total(node, start, scopes), strict=True):
+                total.settle(total.recent() + part)
+        return [total.value() for total in totals]
+
     def _sum(self, node: Node, scopes: Sequence[Scope]) -> list[Value]:
+        if self.run_length(node):
+            return self._sum_by_runs(node, scopes)
         totals = [CompensatedSum(self._builder.const(0, node.dtype)) for _ in scopes]
 
         def settle() -> None:
@@ -218,7 +266,7 @@ class Evaluator:
                 total.settle()
 
         term, factor = node.args
-        for _ in self.turns(node.attr, node.args, scopes, settle if node.attr.turns > 2 * _CHAIN else None):
+        for _ in self.turns(node.attr, node.args, scopes, settle if node.attr.turns > LONGEST_PLAIN_SUM else None):
             for total, scope in zip(totals, scopes, strict=True):
                 total.add_products([(scope.known[term], scope.known[factor])])
         return [total.value() for total in totals]

@@ -13,6 +13,8 @@ from kernfold.problem.reductions import Reduction
 from kernfold.schedule.accumulators import ACCUMULATORS
 from kernfold.schedule.accumulators.base import Accumulator, Chunk
 from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator
+from kernfold.schedule.blockable import Blockable, blockable
+from kernfold.schedule.blocks import BlockedColumns
 from kernfold.schedule.body import Inputs, NearOrigin, body_of
 from kernfold.schedule.compensated import CompensatedSum
 from kernfold.schedule.evaluate import Evaluator, Scope
@@ -43,7 +45,8 @@ class Folding:
     """The code of one task. `reductions` are those of the problem, or others of the same formulas."""
 
     def __init__(self, task: Task, problem: Problem, reductions: Sequence[Reduction], merging: bool = False) -> None:
-        self._body = body = body_of(problem)
+        self._blocks = blockable(problem) if task.schedule.registers else None
+        self._body = body = self._blocks.body if self._blocks else body_of(problem)
         self.task = task
         self._evaluator = SegmentedEvaluator(task, body.uses) if body.is_long else Evaluator(task)
         self._row_values = self._evaluator.new_scope({}).known
@@ -84,6 +87,9 @@ class Folding:
         self._columns = kind(task, body, self._evaluator, self._row_values)
         may_be_fast = None if body.may_be_fast is None else self._row_values[body.may_be_fast]
         near = body.near_origin if task.schedule.prescaled else None
+        if self._blocks:
+            self._visit_blocks(self._blocks, may_be_fast)
+            return
         if task.schedule.unshifted:
             task.start = self._visit_unshifted(may_be_fast, near)
         elif near:
@@ -96,6 +102,16 @@ class Folding:
                 self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
             return
         self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
+
+    def _visit_blocks(self, study: Blockable, may_be_fast: Value | None) -> None:
+        task, b = self.task, self.task.builder
+        blocks = BlockedColumns(task, study, self._evaluator, self._row_values, self.accumulators)
+        for _ in task.spans():
+            blocks.visit(task.stop if may_be_fast is None else may_be_fast.where(task.stop, task.start))
+            if may_be_fast is not None:
+                for column in b.loop(may_be_fast.where(task.stop, task.start), task.stop):
+                    self._absorb(column, b.const(0, INT32), 1, self._body.exact_per_pair, self._body.exact)
+                    self._settle()
 
     def _is_near(self, near: NearOrigin, may_be_fast: Value | None) -> Value:
         self._evaluator.evaluate(near.more_per_row, [Scope(self._row_values)])

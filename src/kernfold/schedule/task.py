@@ -51,6 +51,10 @@ class Slots(NamedTuple):
         pointer, offset = self._locate(slot)
         return pointer.load(offset) if pointer.ref.varying else pointer.load_lanes(offset)
 
+    def get_first(self, slot: Value) -> Value:
+        """`get`, as a uniform value, of what is the same for all rows."""
+        return self._locate(slot)[0].load()
+
     def set(self, slot: Value | int, value: Value) -> None:
         pointer, offset = self._locate(slot)
         pointer.store_lanes(offset, value)

@@ -16,6 +16,7 @@ from kernfold.runtime.pruning.host_sort import sort_by_key
 from kernfold.runtime.pruning.settings import Settings
 from kernfold.runtime.steps import Ready, Step
 from kernfold.schedule.arguments import ArgumentLayout, PrunedSizes
+from kernfold.schedule.blockable import blockable
 from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import Role, Schedule
 from kernfold.schedule.plan.pruning import MERGE_BITS, PROBE_TASKS, pruning_plan
@@ -88,10 +89,11 @@ class Pruner:
         problem, study = launch.problem, prunable(launch.problem)
         self._groups, self._study, self._width = groups, study, len(study.coordinates)
         self._rows, self._cols = groups.totals
-        plan = pruning_plan(body_of(problem), launch.machine, cost, self._rows, self._cols, self._width)
+        plain = launch.plan.schedule
+        turns = blocks.turns if plain.registers and (blocks := blockable(problem)) else 0
+        plan = pruning_plan(body_of(problem), launch.machine, cost, self._rows, self._cols, self._width, turns)
         assert plan.schedule.tiling
         self._tiling = tiling = replace(plan.schedule.tiling, **groups.flags)
-        plain = launch.plan.schedule
         self.schedule = replace(plan.schedule, tiling=tiling, batch_rank=plain.batch_rank, index_dtype=INT32)
         self.plan = plan._replace(schedule=self.schedule)
         self.leaf = tiling.leaf

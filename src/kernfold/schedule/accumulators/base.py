@@ -11,6 +11,7 @@ from kernfold.formula.node import Node
 from kernfold.formula.ops.intervals import Range
 from kernfold.problem.reductions import Reduction
 from kernfold.schedule.accumulators.allowance import Allowance
+from kernfold.schedule.blockable import WIDEST_UNBLOCKED
 from kernfold.schedule.compensated import Masks
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, NewCell, Value, Variable
@@ -96,7 +97,8 @@ class PerComponent(Generic[State]):
 
     def __init__(self, task: Task, width: int, create: Callable[[NewCell], State]) -> None:
         self._task, self._width, self._create = task, width, create
-        self._unrolled = [create(Cell) for _ in range(width)] if width <= scalars.WIDEST_UNROLLED else None
+        widest = WIDEST_UNBLOCKED if task.schedule.registers else scalars.WIDEST_UNROLLED
+        self._unrolled = [create(Cell) for _ in range(width)] if width <= widest else None
         self._banks: list[Slots] = []
         if self._unrolled is None:
             initial: list[Value] = []

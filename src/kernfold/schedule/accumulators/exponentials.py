@@ -63,7 +63,7 @@ class LogSumExpAccumulator(Accumulator):
     """With or without weights."""
 
     def start(self) -> None:
-        self._sums = PerComponent(self.task, self.width, partial(_ShiftedSum, self.builder, self.dtype))
+        self._totals = PerComponent(self.task, self.width, partial(_ShiftedSum, self.builder, self.dtype))
         self._allowances = self._new_allowances(self.width)
 
     def _new_allowances(self, count: int) -> list[Allowance]:
@@ -74,7 +74,7 @@ class LogSumExpAccumulator(Accumulator):
     def absorb(self, chunk: Chunk) -> None:
         is_weighted = isinstance(self.reduction, WeightedLogSumExp)
         for component, (scores, *factors) in chunk.components(*range(1 + is_weighted)):
-            state = self._sums[component]
+            state = self._totals[component]
             rescale = self._allowances[component].scale if self._allowances and isinstance(component, int) else None
             together, weights = state.weigh(chunk.padded(scores, -math.inf), rescale)
             if is_weighted:
@@ -83,14 +83,14 @@ class LogSumExpAccumulator(Accumulator):
                 state.total.add(together)
 
     def settle(self) -> None:
-        for _, state in self._sums:
+        for _, state in self._totals:
             state.total.settle()
         for component, allowance in enumerate(self._allowances):
-            allowance.note(self._sums[component].total.value())
+            allowance.note(self._totals[component].total.value())
 
     def start_from(self, total: Value) -> None:
         """Take the sum of some exponentials of the one score as the first state. It is 0 or far from any limit."""
-        b, state, has_terms = self.builder, self._sums[0], total > 0
+        b, state, has_terms = self.builder, self._totals[0], total > 0
         shift = b.op("log", has_terms.where(total, 1))
         state.shift.set(has_terms.where(shift, state.shift.get()))
         state.total.add(total * b.op("precise_exp", -shift))
@@ -100,7 +100,7 @@ class LogSumExpAccumulator(Accumulator):
         """Of the weights of a score, times a factor."""
         score = box.ranges[0][component]
         size = self.builder.once(
-            (self, component), lambda: _weight(box.value_of(score.high), self._sums[component].shift.get())
+            (self, component), lambda: _weight(box.value_of(score.high), self._totals[component].shift.get())
         )
         if factor is None:
             return allowance.is_exceeded_by(box, size, box.doubt(score.unsure))
@@ -117,7 +117,7 @@ class LogSumExpAccumulator(Accumulator):
 
     def save(self) -> None:
         shifts, totals = (self.task.reserve(self.dtype, self.width).of(self.task.record) for _ in range(2))
-        for component, state in self._sums:
+        for component, state in self._totals:
             shifts.set(component, state.shift.get())
             totals.set(component, state.total.value())
 
@@ -126,10 +126,10 @@ class LogSumExpAccumulator(Accumulator):
         shifts, totals = (self.task.reserve(self.dtype, self.width) for _ in range(2))
         # The shift comes first, in a loop of its own: rescaling at every split would pile up roundings.
         for record in self.task.split_records(merge_unroll(self.width)):
-            for component, state in self._sums:
+            for component, state in self._totals:
                 state.shift.set(state.shift.get().at_least(shifts.of(record).get(component)))
         for record in self.task.split_records(merge_unroll(2 * self.width)):
-            for component, state in self._sums:
+            for component, state in self._totals:
                 shrink = _weight(shifts.of(record).get(component), state.shift.get())
                 state.total.add_products([(totals.of(record).get(component), shrink)])
                 state.total.settle()
@@ -140,7 +140,7 @@ class LogSumExpAccumulator(Accumulator):
 
     def finish(self) -> None:
         write = self.writer()
-        for component, state in self._sums:
+        for component, state in self._totals:
             shift, total = state.shift.get(), state.total.value()
             # In float64, because the two terms may cancel.
             value = shift.cast(FLOAT64) + self.builder.op("log", total.cast(FLOAT64))
@@ -154,27 +154,38 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         super().start()
         self._count = self.reduction.formulas[1].size
         zero = self.builder.const(0, self.dtype)
-        self._weighted = PerComponent(self.task, self._count, partial(CompensatedSum, zero))
+        self.sums = PerComponent(self.task, self._count, partial(CompensatedSum, zero))
         self._weighted_allowances = self._new_allowances(self._count)
 
-    def _rescale(self, factor: Value) -> None:
-        for _, total in self._weighted:
-            total.scale(factor)
-        for allowance in self._allowances + self._weighted_allowances:
-            allowance.scale(factor)
+    def weigh(self, chunk: Chunk, rescale_waiting: Callable[[Value], None] | None = None) -> list[Value]:
+        """Takes in the scores. `rescale_waiting` is given the factor for weights that are not in the sums yet."""
+
+        def rescale(factor: Value) -> None:
+            for _, total in self.sums:
+                total.scale(factor)
+            for allowance in self._allowances + self._weighted_allowances:
+                allowance.scale(factor)
+            if rescale_waiting:
+                rescale_waiting(factor)
+
+        together, weights = self._totals[0].weigh(chunk.padded(chunk.values(0), -math.inf), rescale)
+        self._totals[0].total.add(together)
+        return weights
 
     def absorb(self, chunk: Chunk) -> None:
-        together, weights = self._sums[0].weigh(chunk.padded(chunk.values(0), -math.inf), self._rescale)
-        self._sums[0].total.add(together)
+        weights = self.weigh(chunk)
         for component, (values,) in chunk.components(1):
-            self._weighted[component].add_products(zip(weights, values, strict=True), chunk.masks)
+            self.sums[component].add_products(zip(weights, values, strict=True), chunk.masks)
+
+    def settle_total(self) -> None:
+        super().settle()
 
     def settle(self) -> None:
-        super().settle()
-        for _, total in self._weighted:
+        self.settle_total()
+        for _, total in self.sums:
             total.settle()
         for component, allowance in enumerate(self._weighted_allowances):
-            allowance.note(self._weighted[component].value())
+            allowance.note(self.sums[component].value())
 
     def is_moved_by(self, box: Box) -> Value:
         averaged = zip(self._weighted_allowances, box.ranges[1], strict=True)
@@ -185,22 +196,22 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
     def save(self) -> None:
         super().save()
         slots = self.task.reserve(self.dtype, self._count).of(self.task.record)
-        for component, total in self._weighted:
+        for component, total in self.sums:
             slots.set(component, total.value())
 
     def merge(self) -> None:
         shifts = self._merge_shifted_sums()
         section = self.task.reserve(self.dtype, self._count)
         for record in self.task.split_records(merge_unroll(1 + self._count)):
-            shrink, slots = _weight(shifts.of(record).get(0), self._sums[0].shift.get()), section.of(record)
-            for component, total in self._weighted:
+            shrink, slots = _weight(shifts.of(record).get(0), self._totals[0].shift.get()), section.of(record)
+            for component, total in self.sums:
                 total.add_products([(slots.get(component), shrink)])
                 total.settle()
 
     def finish(self) -> None:
-        write, state = self.writer(), self._sums[0]
+        write, state = self.writer(), self._totals[0]
         write(0, {"shift": state.shift.get(), "total": state.total.value()})
         # Over no columns the product is an empty sum.
         divisor = self.task.has_pairs().where(state.total.value(), 1)
-        for component, total in self._weighted:
+        for component, total in self.sums:
             write(component, {"value": total.value() / divisor})

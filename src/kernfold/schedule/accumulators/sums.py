@@ -18,24 +18,24 @@ def merge_unroll(values: int) -> int:
 
 class SumAccumulator(Accumulator):
     def start(self) -> None:
-        self._sums = PerComponent(self.task, self.width, partial(CompensatedSum, self.builder.const(0, self.dtype)))
+        self.sums = PerComponent(self.task, self.width, partial(CompensatedSum, self.builder.const(0, self.dtype)))
         has_allowances = self.task.prunes and self.dtype in FLOATS
         self._allowances = [Allowance(self.task, self.dtype) for _ in range(self.width * has_allowances)]
 
     def absorb(self, chunk: Chunk) -> None:
         for component, (terms, factors) in chunk.components(0, 1):
-            total, pairs = self._sums[component], list(zip(terms, factors, strict=True))
-            if self.task.schedule.block == BLOCK:
+            total, pairs = self.sums[component], list(zip(terms, factors, strict=True))
+            if self.task.schedule.block <= BLOCK:
                 total.add_products(pairs, chunk.masks)
                 continue
             for start in range(0, len(pairs), CHAIN):
                 total.add(plus_products(terms[start] * factors[start], pairs[start + 1 : start + CHAIN]))
 
     def settle(self) -> None:
-        for _, total in self._sums:
+        for _, total in self.sums:
             total.settle()
         for component, allowance in enumerate(self._allowances):
-            allowance.note(self._sums[component].value())
+            allowance.note(self.sums[component].value())
 
     def is_moved_by(self, box: Box) -> Value:
         verdicts = []
@@ -50,14 +50,14 @@ class SumAccumulator(Accumulator):
 
     def save(self) -> None:
         slots = self.task.reserve(self.dtype, self.width).of(self.task.record)
-        for component, total in self._sums:
+        for component, total in self.sums:
             slots.set(component, total.value())
 
     def merge(self) -> None:
         section = self.task.reserve(self.dtype, self.width)
         for record in self.task.split_records(merge_unroll(self.width)):
             slots = section.of(record)
-            for component, total in self._sums:
+            for component, total in self.sums:
                 total.add(slots.get(component))
                 total.settle()
 
@@ -65,14 +65,14 @@ class SumAccumulator(Accumulator):
         # An empty sum is 0 whatever multiplies it.
         factor = self.row_factor and self.task.has_pairs().where(self.row_factor, 0)
         write = self.writer()
-        for component, total in self._sums:
+        for component, total in self.sums:
             write(component, {"value": total.value() if factor is None else total.value() * factor})
 
 
 class KahanSumAccumulator(SumAccumulator):
     def absorb(self, chunk: Chunk) -> None:
         for component, (terms, factors) in chunk.components(0, 1):
-            total = self._sums[component]
+            total = self.sums[component]
             for at, pair in enumerate(zip(terms, factors, strict=True)):
                 total.add_products([pair], chunk.masks[at : at + 1])
                 total.settle()

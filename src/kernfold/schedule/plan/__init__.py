@@ -53,11 +53,11 @@ def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:
     body = body_of(problem)
     batch_axes = merged_batch_axes(problem, extent)
     sizes = (math.prod(extent.batch), extent.rows, extent.cols)
-    plan = cpu_plan(body, machine, *sizes) if isinstance(machine, VectorUnit) else gpu_plan(body, machine, *sizes)
+    plan = cpu_plan(problem, machine, *sizes) if isinstance(machine, VectorUnit) else gpu_plan(body, machine, *sizes)
     schedule = replace(
         plan.schedule, split=plan.splits > 1, batch_rank=len(batch_axes.lengths), index_dtype=index_dtype(extent.cols)
     )
-    if plan.span >= _UNSHIFTED_SPAN and body.unshifted:
+    if plan.span >= _UNSHIFTED_SPAN and body.unshifted and not schedule.registers:
         # Scaling a column pays only where a tile shares the work.
         prescaled = bool(schedule.tile and body.near_origin)
         schedule = replace(schedule, unshifted=BLOCK if schedule.tile else schedule.chunk, prescaled=prescaled)

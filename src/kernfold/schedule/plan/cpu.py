@@ -3,14 +3,24 @@
 from typing import Final
 
 from kernfold.formula.dtypes import ITEMSIZE
-from kernfold.schedule.body import Body
-from kernfold.schedule.plan.records import Plan, Schedule, VectorUnit
+from kernfold.problem.problem import Problem
+from kernfold.schedule.blockable import blockable
+from kernfold.schedule.body import Body, body_of
+from kernfold.schedule.plan.records import BLOCK, Plan, Schedule, VectorUnit
 from kernfold.schedule.plan.work import Work, ceil_div, largest_power_of_two, span_of
 
 # Instructions in one step of a formula with loops.
 _LOOPED_CODE_SIZE: Final = 800
 
+# So many chains round 22 times at worst.
+_CHAINS: Final = 8
+
 _TASKS: Final = 256
+# A blocked task starts by turning its rows round, which takes as long as some 20 columns.
+_BLOCKED_SPAN: Final = 1024
+_ENOUGH_BLOCKS: Final = 16
+# Lanes over rows, beyond which one row a lane is faster.
+_MOST_IDLING: Final = 1.25
 LONGEST_REGISTER_LIST: Final = 16
 # In vector instructions: about 20 microseconds and 30 milliseconds.
 _SHORTEST_TASK: Final = 100_000
@@ -36,7 +46,27 @@ def cpu_schedule(body: Body, work: Work, unit: VectorUnit, rows: int) -> Schedul
         copies, chunk = 1, chunk if body.has_loops and work.list_length <= LONGEST_REGISTER_LIST else 1
     if body.is_long:
         copies = chunk = 1
-    return Schedule(lanes, copies, chunk, tile=0, longest_register_list=LONGEST_REGISTER_LIST)
+    return Schedule(lanes, copies, chunk, tile=0, longest_register_list=LONGEST_REGISTER_LIST, chains=_CHAINS)
+
+
+def blocked_schedule(body: Body, unit: VectorUnit, rows: int) -> Schedule:
+    """See `schedule.blocks`. AVX-512 has 32 registers and AVX2 has 16. A few must be left for the operands."""
+    lanes = unit.vector_bytes // ITEMSIZE[body.float_dtype]
+    copies, chunk, registers = (4, 4, 24) if unit.vector_bytes == 64 else (2, 5, 12)
+    if ceil_div(rows, lanes * copies) * copies > _MOST_IDLING * ceil_div(rows, lanes):
+        copies, chunk, registers = 1, 8, 12
+    return Schedule(lanes, copies, chunk, 0, LONGEST_REGISTER_LIST, BLOCK - BLOCK % chunk, registers, _CHAINS)
+
+
+def shared_columns_schedule(problem: Problem, work: Work, unit: VectorUnit, rows: int) -> Schedule:
+    """For tasks whose rows all visit the same columns."""
+    body = body_of(problem)
+    if study := blockable(problem):
+        schedule = blocked_schedule(body, unit, rows)
+        # With one row a lane, the short loops of a rolled contraction lose to its unrolled form.
+        if schedule.rows_per_lane > 1 or body.has_loops or any(study.products):
+            return schedule
+    return cpu_schedule(body, work, unit, rows)
 
 
 def cpu_span(work: Work, schedule: Schedule, steps: int, longest: int) -> int:
@@ -46,15 +76,17 @@ def cpu_span(work: Work, schedule: Schedule, steps: int, longest: int) -> int:
     return min(max(steps // _TASKS, (_SHORTEST_TASK + 4 * warm_up) // cost), _LONGEST_TASK // cost)
 
 
-def cpu_plan(body: Body, unit: VectorUnit, batches: int, rows: int, cols: int) -> Plan:
-    work = cpu_work(body)
-    schedule = cpu_schedule(body, work, unit, rows)
+def cpu_plan(problem: Problem, unit: VectorUnit, batches: int, rows: int, cols: int) -> Plan:
+    work = cpu_work(body_of(problem))
+    schedule = shared_columns_schedule(problem, work, unit, rows)
     lanes, copies = schedule.lanes, schedule.rows_per_lane
     row_blocks = ceil_div(rows, lanes * copies)
     groups = batches * row_blocks
 
     whole = cols * work.per_pair * copies
     worth_a_task = _SHORTEST_TASK + 4 * copies * work.warm_up(lanes, cols, LONGEST_REGISTER_LIST)
+    if schedule.registers and groups >= _ENOUGH_BLOCKS:
+        worth_a_task = max(worth_a_task, _BLOCKED_SPAN * work.per_pair * copies)
     splits = min(ceil_div(_TASKS, max(groups, 1)), whole // worth_a_task)
     # Ctrl-C is served between tasks.
     splits = max(splits, ceil_div(whole, _LONGEST_TASK), 1)

@@ -12,7 +12,7 @@ from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.reductions import Dense
 from kernfold.schedule.body import Body, body_of, words
 from kernfold.schedule.plan import gpu
-from kernfold.schedule.plan.cpu import cpu_schedule, cpu_span, cpu_work
+from kernfold.schedule.plan.cpu import cpu_schedule, cpu_span, cpu_work, shared_columns_schedule
 from kernfold.schedule.plan.records import BLOCK, Machine, Multiprocessors, Schedule, VectorUnit, Walk
 from kernfold.schedule.plan.work import Work, ceil_div, largest_power_of_two
 
@@ -55,11 +55,12 @@ class PairPlan(NamedTuple):
 def _for_ranges(schedule: Schedule, walk: Walk, are_long: bool = False) -> Schedule:
     chunk = schedule.chunk if are_long else min(schedule.chunk, _LONGEST_CHUNK)
     prescaled = schedule.prescaled and not walk.banded
-    return replace(schedule, chunk=chunk, block=BLOCK, prescaled=prescaled, walk=walk)
+    return replace(schedule, chunk=chunk, block=min(schedule.block, BLOCK), prescaled=prescaled, walk=walk)
 
 
-def _cpu_plan(body: Body, unit: VectorUnit, outline: Outline, batches: int, pairs: int) -> PairPlan:
-    work, walk = cpu_work(body), outline.walk
+def _cpu_plan(problem: Problem, unit: VectorUnit, outline: Outline, batches: int, pairs: int) -> PairPlan:
+    body, walk = body_of(problem), outline.walk
+    work = cpu_work(body)
     if walk.by_lists:
         schedule = cpu_schedule(body, work, unit, 1)
         # Wide sums are in memory, where several columns can share each access.
@@ -67,13 +68,13 @@ def _cpu_plan(body: Body, unit: VectorUnit, outline: Outline, batches: int, pair
         span = min(max(_CPU_LIST, 16 * work.list_length), cpu_span(work, schedule, batches * pairs, pairs))
         return PairPlan(schedule, span, work.per_pair + _GATHER_COST * (words(body.columns.values) + 1))
     # Rows in flight hide latency, unless too many of them idle.
-    many, few = (cpu_schedule(body, work, unit, rows) for rows in (1 << 20, 1))
+    many, few = (shared_columns_schedule(problem, work, unit, rows) for rows in (1 << 20, 1))
     pairs_visited = [outline.steps(each.rows_per_task)[0] * each.rows_per_task for each in (many, few)]
     schedule = _for_ranges(many if pairs_visited[0] < 1.1 * pairs_visited[1] else few, walk)
-    if body.row_words > _CPU_REGISTERS and not body.has_loops:
+    if body.row_words > _CPU_REGISTERS and not (body.has_loops or schedule.registers):
         # A wide pair has enough independent work of its own, and more would only spill.
         schedule = replace(schedule, rows_per_lane=1, chunk=1)
-    schedule = replace(schedule, prefetched=_PREFETCHED_COLUMNS * walk.sorted_cols)
+    schedule = replace(schedule, prefetched=(BLOCK if schedule.registers else _PREFETCHED_COLUMNS) * walk.sorted_cols)
     steps, longest = outline.steps(schedule.rows_per_task)
     return PairPlan(
         schedule, cpu_span(work, schedule, batches * steps, longest), schedule.rows_per_lane * work.per_pair
@@ -130,7 +131,7 @@ def _shortest_span(work: Work, plan: PairPlan, outline: Outline, pairs: int) -> 
 def choose_pair_plan(problem: Problem, extent: Extent, machine: Machine, outline: Outline) -> PairPlan:
     body, batches = body_of(problem), int(np.prod(extent.batch))
     if isinstance(machine, VectorUnit):
-        plan = _cpu_plan(body, machine, outline, batches, extent.pairs)
+        plan = _cpu_plan(problem, machine, outline, batches, extent.pairs)
     else:
         plan = _gpu_plan(body, machine, outline, batches, extent.pairs)
     span = max(plan.span, batches * _shortest_span(cpu_work(body), plan, outline, extent.pairs), BLOCK)

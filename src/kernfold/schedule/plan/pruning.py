@@ -25,6 +25,9 @@ _GPU_PREPARATION: Final = (700_000, 1)
 # probe's estimate. On a GPU it has fewer rows a lane and uneven tasks, too.
 _CPU_DEARER: Final = 1.8
 _GPU_DEARER: Final = 2.6
+# A fit to the shares at which products with 8, 16 and 64 columns break even.
+_BLOCKED_GAIN: Final = 1.5
+_HALF_GAIN_TURNS: Final = 20
 # A GPU's scheduler needs so many warps to hide their stalls.
 _BUSY_WARPS: Final = 3
 _FEWEST_SAMPLES: Final = 128
@@ -87,10 +90,16 @@ def _gpu_schedule(body: Body, machine: Multiprocessors, rows: int) -> Schedule:
     )
 
 
-def pruning_plan(body: Body, machine: Machine, cost: float, rows: int, cols: int, coordinates: int) -> PruningPlan:
-    """`cost` is `plain_cost`. `rows` and `cols` count the points to sort."""
+def pruning_plan(
+    body: Body, machine: Machine, cost: float, rows: int, cols: int, coordinates: int, blocked_turns: int = 0
+) -> PruningPlan:
+    """`cost` is `plain_cost`. `rows` and `cols` count the points to sort.
+
+    `blocked_turns` are those of the plain fold's blocked loops. A pruned fold has no such loops, and so is dearer.
+    """
     if isinstance(machine, VectorUnit):
         schedule, per_pair, dearer = _cpu_schedule(body, machine), cpu_work(body).per_pair, _CPU_DEARER
+        dearer *= 1 + _BLOCKED_GAIN * blocked_turns / (blocked_turns + _HALF_GAIN_TURNS)
         preparation = (_CPU_PREPARATION[0] + _CPU_PREPARATION[1] * (rows + cols)) / _CPU_LEAST
     else:
         schedule, per_pair = _gpu_schedule(body, machine, rows), gpu.gpu_work(body).per_pair

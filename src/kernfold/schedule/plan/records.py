@@ -87,6 +87,8 @@ class Schedule:
     tile: int  # columns staged in shared memory at once; 0 reads them where they are
     longest_register_list: int  # a longer kmin list lives in memory
     block: int = BLOCK  # columns between compensated steps; only plain sums may take more than `BLOCK`
+    registers: int = 0  # that may hold results, in a schedule of `schedule.blocks`
+    chains: int = 1  # of a sum over a wide axis, between compensated steps; the same for all schedules of a machine
     branch_free: bool = False  # the inner loop, which then gains more from registers than from resident threads
     prescaled: bool = False  # with a second loop, for rows near the origin
     unshifted: int = 0  # the chunk of a first loop, which sums a log-sum-exp's terms as they are while that is safe
