@@ -245,3 +245,25 @@ def test_drawn_formulas(first, unblocked, launches):
         want, dense = _drawn_score(np.random.default_rng(seed), *both_sides(x, y, False), exact(w))
         assert_close((score[..., None] * values).mean(1), (want[..., None] * dense).mean(1), 1e-3)
     assert sum(launch.plan.schedule.registers > 0 for launch in launches) >= 6
+
+
+@pytest.mark.parametrize("width", [70, 200])
+def test_a_score_with_nested_sums_has_the_same_bits_along_either_axis(width):
+    """What is a loop inside a loop for the columns is a table for the rows."""
+    x, y, _, _ = _inputs(width, torch.float32, cols=1, grad=False)
+    score = (kf.rows(x) * (random(width, width, dtype=torch.float32) * kf.cols(y)[..., None, :]).sum(-1)).sum(-1)
+    along_rows = (score + torch.eye(ROWS).log()[:20, :, None]).logsumexp(1)
+    assert_same_bits([along_rows[:, 0]], [score.logsumexp(1)[:20]])
+
+
+@pytest.mark.parametrize("width", [8, 70])
+def test_a_long_formula_for_each_component_is_not_blocked(width, launches):
+    def program(x_i, y_j):
+        value = x_i - y_j
+        for _ in range(400):
+            value = (value - x_i).abs()
+        return value.sum(1)
+
+    x, y = clouds(64, 9, width)
+    assert_close(program(*both_sides(x, y, True)), program(*both_sides(x, y, False)))
+    assert not launches[0].plan.schedule.registers

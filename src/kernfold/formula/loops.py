@@ -153,12 +153,6 @@ def loop_body(roots: Sequence[Node], counter: Counter) -> list[Node]:
     return [node for node in inside if node.depends < 2 * counter.bit]
 
 
-def is_one_loop(reduction: Node) -> bool:
-    """Whether it has a single loop, with no other inside."""
-    counters = reduction.attr.counters
-    return len(counters) == 1 and not any(node.op in LOOPS for node in loop_body(reduction.args, counters[0]))
-
-
 def nest_executions(nest: Nest, roots: Sequence[Node], times: int = 1) -> Iterator[tuple[Node, int]]:
     for counter in nest.counters:
         times *= counter.length

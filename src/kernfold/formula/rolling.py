@@ -19,6 +19,8 @@ _CHAIN_LENGTHS: Final = range(4, loops.LONGEST_PLAIN_SUM + 1)
 _NEST_NUMBER: Final = -1
 # Of a wider point, a loop reads only a slice.
 _WIDEST_SHARED: Final = 128
+# Of a term. Python's stack would not hold a much deeper one.
+_DEEPEST: Final = 32
 # In nodes, most of which are loads and offsets.
 _MOST_RECOMPUTED: Final = 20
 
@@ -58,6 +60,7 @@ def _from_whole_point(element: Node) -> Node:
 class _Roller:
     def __init__(self) -> None:
         self._merged: dict[tuple[Node, ...], Node | None] = {}
+        self._depth = 0
 
     def merged(self, values: Sequence[Node]) -> Node | None:
         """One node that is each of `values` in turn, if they are alike. What columns share is read from a table."""
@@ -73,9 +76,11 @@ class _Roller:
         return graph.make("read", (table, loops.as_node(_counting(len(values))[1])), None, (), first.dtype)
 
     def _computed(self, values: tuple[Node, ...]) -> Node | None:
-        if values not in self._merged:
+        if values not in self._merged and self._depth < _DEEPEST:
+            self._depth += 1
             self._merged[values] = self._from_arguments(values)
-        return self._merged[values]
+            self._depth -= 1
+        return self._merged.get(values)
 
     def _from_arguments(self, values: tuple[Node, ...]) -> Node | None:
         first = values[0]

@@ -19,9 +19,11 @@ WIDEST_UNBLOCKED: Final = 7
 _FEWEST_ROW_VALUES: Final = 12
 # Of the loops, so that they pay for the values that they leave in memory.
 _FEWEST_TURNS: Final = 8
-# What is left beside the loops is written out for each row of a lane.
 _MOST_REGISTER_WORDS: Final = 16
-_MOST_INSTRUCTIONS: Final = 600
+# In instructions. The formula is written out for each row of a lane, and the loops for each member of a block.
+_LONGEST_FORMULA: Final = 300
+_LONGEST_CONTRACTIONS: Final = 400
+_LONGEST_TERM: Final = 50
 
 
 class Product(NamedTuple):
@@ -44,7 +46,7 @@ def _product(nest: Nest, factors: list[Node]) -> Product | None:
     if any(node.op in LOOPS for node in inside) or any(node.op == "table" for node in carried):
         return None
     per_row, per_pair = ([node for node in inside if node.depends & COL == side] for side in (0, COL))
-    return Product(nest, factors, per_row, per_pair, carried)
+    return Product(nest, factors, per_row, per_pair, carried) if instructions(inside) <= _LONGEST_TERM else None
 
 
 def at_each_column(roots: Sequence[Node], known: Collection[Node]) -> list[Node]:
@@ -123,6 +125,8 @@ def blockable(problem: Problem) -> Blockable | None:
         roots += [*nodes[:first], *product.carried] if product else nodes
     contractions = _contractions(roots)
     found = Blockable(body, contractions, products, at_each_column(roots, contractions))
-    is_light = body.register_words <= _MOST_REGISTER_WORDS and instructions(found.formula) <= _MOST_INSTRUCTIONS
+    contracted = instructions(node for node, _ in executions(at_each_column(contractions, ())))
+    is_short = instructions(found.formula) <= _LONGEST_FORMULA and contracted <= _LONGEST_CONTRACTIONS
+    is_light = is_short and body.register_words <= _MOST_REGISTER_WORDS
     has_tables = any(node.op == "table" for node in found.formula)
     return found if is_light and not has_tables and found.turns >= _FEWEST_TURNS else None

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE, LARGEST
-from kernfold.formula.loops import LONGEST_PLAIN_SUM, Counter, Nest, is_one_loop, loop_body
+from kernfold.formula.loops import LONGEST_PLAIN_SUM, Counter, Nest, loop_body
 from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node
 from kernfold.schedule.compensated import CompensatedSum, plus_products
 from kernfold.schedule.ir import GROUP_BYTES, Cell, Ref, Value
@@ -217,6 +217,8 @@ class Evaluator:
         body = loop_body(node.args, counter)
         shared, own = ([each for each in body if each.depends & COL == side] for side in (0, COL))
         gathers = any(each.op == "element_at" and self._gathers(each) for each in body)
+        if any(each.op in LOOPS for each in body):
+            shared, own, gathers = body, [], False
         # Adding to -0 changes no term.
         cells = [Cell(self._builder.const(-0.0, node.dtype)) for _ in scopes]
         for value in self._turns_of(start, stop, 1, gathers and not counter.length % _TURNS_AT_ONCE):
@@ -231,8 +233,8 @@ class Evaluator:
 
     def run_length(self, node: Node) -> int:
         """If `node` is a sum that goes by runs of chains, the terms of a run. Else 0."""
-        chains = self._task.schedule.chains
-        return chains * _CHAIN * (chains > 1 and node.op == "loop_sum" and node.dtype in FLOATS and is_one_loop(node))
+        chains, is_sum = self._task.schedule.chains, node.op == "loop_sum" and node.dtype in FLOATS
+        return chains * _CHAIN if chains > 1 and is_sum and len(node.attr.counters) == 1 else 0
 
     def run_total(self, node: Node, start: Value, scopes: Sequence[Scope]) -> list[Value]:
         """The plain sum of the chains of the run from `start` on."""
