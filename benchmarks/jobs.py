@@ -53,6 +53,8 @@ def _phase(x_i, y_j):
 def _product(work, x_i, y_j, b, s):
     if work == "complex exponential":
         return (1j * _phase(x_i, y_j)).exp() @ b
+    if work == "dot product":
+        return (x_i * y_j).sum(-1) @ b
     if work == "attention":
         return (x_i * y_j).sum(-1).softmax(1) @ b
     name = {"gradients": "Gaussian", "kf.matern": "Matern 5/2"}.get(work, work)
@@ -96,7 +98,8 @@ SHAPES = {
 class Job:
     """`must` and `aim` are targets for the peer's time over kernfold's."""
 
-    work: str  # a kernel's name, "kf.matern", "complex exponential", "attention", "log-sum-exp", "k-NN" or "gradients"
+    # A kernel's name, "kf.matern", "complex exponential", "dot product", "attention", "log-sum-exp", "k-NN" or "gradients".
+    work: str
     rows: int
     cols: int | None = None
     must: float | None = None
@@ -115,7 +118,7 @@ class Job:
         work = "Gaussian and gradients in x, y, b" if self.work == "gradients" else self.work
         size = f"N = {self.rows:,}" if self.cols is None else f"M = {self.rows:,}, N = {self.cols:,}"
         details = {
-            "float64": self.dtype == torch.float64,
+            str(self.dtype).removeprefix("torch."): self.dtype != Job.dtype,
             f"D = {self.dimension}": self.dimension != Job.dimension,
             f"{self.columns} columns": self.columns != Job.columns,
             f"k = {self.neighbours}": self.neighbours != Job.neighbours,
@@ -129,6 +132,8 @@ class Job:
 
     @property
     def largest_error(self):
+        if self.dtype.itemsize == 2:
+            return torch.finfo(self.dtype).eps
         if self.work == "complex exponential":
             # Its terms cancel, and the phase amplifies its own rounding.
             return 2e-5
@@ -328,6 +333,21 @@ SUITES = {
         Job("attention", 10_240, dimension=64, columns=64, peer="torch"),
         *(Job(work, 10_240, dimension=64) for work in ("Gaussian", "gradients")),
         Job("attention", 10_240, dimension=64, columns=64),
+    ],
+    "gpu-wide": [
+        Job("Gaussian", 102_400, must=3.5, aim=6, dimension=16),
+        Job("Gaussian", 102_400, must=7, aim=14, dimension=64),
+        Job("Gaussian", 102_400, must=7, aim=14, dimension=128),
+        Job("gradients", 102_400, must=5, aim=12, dimension=64),
+        *(Job(work, 100_000, must=5, aim=12, dimension=100) for work in ("Laplace", "k-NN")),
+        Job("k-NN", 10_000, 1_000_000, must=3, aim=8, dimension=128, peer="torch"),
+        Job("attention", 32_768, must=1.3, aim=4, dimension=64, columns=64, peer="torch"),
+        Job("attention", 32_768, must=0.35, aim=1, dimension=64, columns=64, peer="torch", dtype=torch.bfloat16),
+        Job("dot product", 10_000, must=5, aim=15, dimension=700, dtype=torch.float64),
+        Job("Gaussian", 99_297, 108_424, must=7, dimension=64),
+        Job("Gaussian", 102_400, must=7, dimension=64, shape="clustered"),
+        Job("Matern 5/2", 102_400, dimension=64),
+        Job("log-sum-exp", 102_400, dimension=64),
     ],
     "gpu-uneven": _unpruned(512_000, 0.01),
     "cpu-uneven": _unpruned(50_000, 0.01),

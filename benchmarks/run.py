@@ -80,7 +80,7 @@ def main():
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")
 
-    fitting = ["gpu", "gpu-pruning"] * torch.cuda.is_available()
+    fitting = ["gpu", "gpu-pruning", "gpu-wide"] * torch.cuda.is_available()
     fitting += ["many-cores"] if kf.get_num_threads() >= 16 else ["cpu", "cpu-pruning", "cpu-wide"]
     passed = []
     for suite in options.suites or fitting:

@@ -1,15 +1,20 @@
 import os
 import tempfile
+from typing import NamedTuple
 
+import emulator
 import pytest
 import torch
 
 import kernfold as kf
 from kernfold.frameworks import torch as torch_framework
+from kernfold.frameworks.place import Place
 from kernfold.frameworks.torch_tools import torch_tools
-from kernfold.runtime import launch
+from kernfold.runtime import dispatch, launch, settings
+from kernfold.runtime.core_launch import CoreLaunch
 from kernfold.runtime.launch import Launch
 from kernfold.runtime.pruning.pruner import Pruner
+from kernfold.schedule.plan import gpu as gpu_plans
 from kernfold.sparse import band
 
 
@@ -88,3 +93,39 @@ def pruned(visited):
     """`visited`, with every call pruning that can."""
     with kf.pruning(True):
         yield visited
+
+
+class Cores(NamedTuple):
+    """Where to make tensors; then each launch on tensor cores, and the share of its tasks that summed directly."""
+
+    device: str
+    launches: list
+    retreats: list
+
+
+@pytest.fixture
+def cores(monkeypatch):
+    """Calls of any size go to the tensor cores: those of the GPU, or else emulated ones."""
+    found, visit, place_launch = Cores("cuda" if "cuda" in _devices() else "cpu", [], []), CoreLaunch._visit, Place.launch
+    if found.device == "cpu":
+        if not emulator.IS_AVAILABLE:
+            pytest.skip("needs a GPU, or g++ on x86-64")
+        emulator.Device(os.environ["KERNFOLD_CACHE_DIR"]).stand_in(monkeypatch)
+        monkeypatch.setattr(Place, "launch", lambda self, *args: place_launch(self, *args[:2], 0, args[3]))
+
+    def recording(self, *args):
+        found.launches.append(self)
+        if settings.current().findings is not None:
+            return visit(self, *args)
+        with settings.Using(settings.current()._replace(findings=found.retreats)):
+            return visit(self, *args)
+
+    monkeypatch.setattr(CoreLaunch, "_visit", recording)
+    monkeypatch.setattr(gpu_plans, "LEAST_WORK", 0)
+    monkeypatch.setattr(gpu_plans, "LEAST_READS", 0)
+    caches = (dispatch.launch_for, band._shared)
+    for cache in caches:
+        cache.cache_clear()
+    yield found
+    for cache in caches:
+        cache.cache_clear()

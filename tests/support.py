@@ -63,6 +63,13 @@ def assert_close(got, want, tolerance=None):
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+def assert_within_contract(got, terms, amplification, axis=1):
+    """A term that would be subnormal may be dropped."""
+    allowed = 16 * torch.finfo(got.dtype).eps * (terms.abs() * (1 + amplification)).sum(axis)
+    error = (exact(got) - terms.sum(axis)).abs()
+    assert terms.abs().max() > 0 and (error <= allowed + 1e-30 * terms.abs().max()).all(), (error / allowed).max()
+
+
 def assert_same_derivatives(got, want, inputs, order=1, tolerance=None):
     """Values, then randomly weighted derivatives up to `order`."""
     assert_close(got, want, tolerance)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from support import assert_close, dense_sqdist, exact, lazy_sqdist, random
+from support import assert_close, assert_within_contract, dense_sqdist, exact, lazy_sqdist, random
 
 EPS = torch.finfo(torch.float32).eps
 ROWS, COLS = 320, 900
@@ -35,17 +35,17 @@ CASES = {
 }
 
 
+@pytest.fixture(params=["register blocks", "tensor cores"])
+def wide_device(request, launches):
+    cores = request.getfixturevalue("cores") if request.param == "tensor cores" else None
+    yield cores.device if cores else "cpu"
+    assert cores.launches if cores else launches[0].plan.schedule.registers
+
+
 @pytest.fixture(params=CASES)
-def case(request, device, launches):
+def case(request, wide_device):
     points, bandwidth = CASES[request.param]
-    yield *(each.to(device, torch.float32).requires_grad_() for each in points()), bandwidth
-    assert device != "cpu" or launches[0].plan.schedule.registers
-
-
-def assert_within_contract(got, terms, amplification, axis=1):
-    """A term that would be subnormal may be dropped."""
-    allowed = 16 * EPS * (terms.abs() * (1 + amplification)).sum(axis) + 1e-30 * terms.abs().max()
-    assert terms.abs().max() > 0 and ((exact(got) - terms.sum(axis)).abs() <= allowed).all()
+    return *(each.to(wide_device, torch.float32).requires_grad_() for each in points()), bandwidth
 
 
 def test_gaussian_product_and_its_gradients(case):

@@ -17,7 +17,7 @@ from kernfold.lazy.prepared import prepare
 from kernfold.runtime.cores import get_num_threads, set_num_threads
 from kernfold.runtime.disk_cache import clear_cache, get_cache_dir, set_cache_dir
 from kernfold.runtime.dispatch import gpu_count
-from kernfold.runtime.pruning.settings import pruning
+from kernfold.runtime.settings import precision, pruning
 
 __all__ = [
     "CudaUnavailableError",
@@ -31,6 +31,7 @@ __all__ = [
     "linalg",
     "pairs",
     "prepare",
+    "precision",
     "pruning",
     "set_cache_dir",
     "set_num_threads",

@@ -114,7 +114,7 @@ def _instructions(node: Node, args: Sequence[Node], fast: bool) -> Node:
     return graph.make(op, args, node.attr, (), node.dtype)
 
 
-def _needs(node: Node) -> Argument:
+def needs_of(node: Node) -> Argument:
     if node.op == "cast":
         return Argument.ANY if node.dtype in FLOATS else Argument.EXACT
     if node.op == "fixed_power" and node.attr % 1:
@@ -140,7 +140,7 @@ class Arithmetic:
         for node in graph.walk(roots):
             exact = _instructions(node, [self._exact[arg] for arg in node.args], False) if node.args else node
             self._exact[node] = exact
-            if not node.args or node.depends & PAIR != PAIR or (needs := _needs(node)) is Argument.EXACT:
+            if not node.args or node.depends & PAIR != PAIR or (needs := needs_of(node)) is Argument.EXACT:
                 self._fast[node] = Scaled(exact)
                 continue
             args = [self._fast[arg] for arg in node.args]

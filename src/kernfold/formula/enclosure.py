@@ -52,6 +52,15 @@ def range_of(node: Node, known: Mapping[Node, Range]) -> Range:
     return RULES.get(node.op, intervals.anything)(node, *args)
 
 
+def enclosures_around(roots: Sequence[Node], given: Mapping[Node, Range]) -> dict[Node, Range]:
+    """The ranges of `roots` at one pair, where only the nodes `given` are uncertain."""
+    known = dict(given)
+    for node in graph.walk(roots):
+        if any(arg in known for arg in node.args):
+            known[node] = range_of(node, {each: known.get(each) or intervals.point(each) for each in node.args} | known)
+    return known
+
+
 def enclosures(roots: Sequence[Node]) -> dict[Node, Range]:
     """The ranges of `roots`, in terms of the row's values and of `end_of` each column value that pairs read."""
     per_pair = graph.walk(roots, lambda node: node.depends > COL)

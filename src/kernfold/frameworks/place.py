@@ -12,7 +12,7 @@ from kernfold.frameworks.implicit import Implicit
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.dispatch import launch_for
 from kernfold.runtime.launch import Launch
-from kernfold.runtime.pruning import settings
+from kernfold.runtime import settings
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tools import HOST, Table, Tools
 

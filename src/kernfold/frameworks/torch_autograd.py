@@ -14,7 +14,7 @@ from kernfold.frameworks.totals import total_to_shape
 from kernfold.problem.gradient import gradient_passes
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.tangent import tangent_pass
-from kernfold.runtime.pruning.settings import Settings, Using, current
+from kernfold.runtime.settings import Settings, Using, current
 from kernfold.sparse.source import Pairs
 
 # `is_grads_batched` and `vectorize=True` use an older vmap than torch.func, which knows no custom rules.

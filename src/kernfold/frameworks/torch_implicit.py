@@ -8,7 +8,7 @@ from torch._C import _functorch
 
 from kernfold.frameworks.implicit import Implicit
 from kernfold.frameworks.torch_autograd import unwrapped
-from kernfold.runtime.pruning.settings import Settings, Using, current
+from kernfold.runtime.settings import Settings, Using, current
 
 
 class _Function(torch.autograd.Function):
@@ -20,7 +20,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
         ctx.rule, *arrays = inputs
-        ctx.pruning = Settings(*current()[:2])
+        ctx.pruning = Settings(*current()[:3])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*[None] * ctx.rule.unread, *arrays[ctx.rule.unread :], *output)
 

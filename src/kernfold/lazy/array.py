@@ -16,7 +16,7 @@ from kernfold.lazy.operators import unwrap
 from kernfold.lazy.restriction import described
 from kernfold.lazy.terms import Term
 from kernfold.lazy.values import delivered, dense, listed, pair_indices, pairs_of
-from kernfold.runtime.pruning.settings import Prune, Using, changed
+from kernfold.runtime.settings import Precision, Prune, Using, changed
 from kernfold.sparse.source import Pairs
 
 if TYPE_CHECKING:
@@ -62,16 +62,16 @@ def _reduction(name: str, doc: str) -> Callable[..., Any]:
         axis, keepdims = either_axis(axis, dim), keepdims or keepdim
         if not options:
             return wrap(reduce.reduce(self._term, name, axis, keepdims, None))
-        with pruning_of(options):
+        with settings_of(options):
             return wrap(reduce.reduce(self._term, name, axis, keepdims, checked_options(name, options)))
 
     method.__name__, method.__doc__ = name, doc
     return method
 
 
-def pruning_of(options: dict[str, Any]) -> Using:
-    """Takes `prune` and `rtol` out of the options."""
-    return Using(changed(options.pop("prune", None), options.pop("rtol", None)))
+def settings_of(options: dict[str, Any]) -> Using:
+    """Takes `prune`, `rtol` and `precision` out of the options."""
+    return Using(changed(options.pop("prune", None), options.pop("rtol", None), options.pop("precision", None)))
 
 
 def checked_options(name: str, given: Mapping[str, Any]) -> Options:
@@ -96,8 +96,8 @@ class LazyArray(DenseMethods):
     `kf.rows` or `kf.cols`.
 
     Reductions take `axis` (or `dim`), which is one axis, several, or None for all; `keepdims` (or `keepdim`);
-    `device="cuda"` to send host arrays through the GPU; and `prune` and `rtol`, as `kf.pruning` does. They stay lazy
-    over trailing axes, and give an array once a pair axis is among the axes.
+    `device="cuda"` to send host arrays through the GPU; `prune` and `rtol`, as `kf.pruning` does; and `precision`, as
+    `kf.precision` does. They stay lazy over trailing axes, and give an array once a pair axis is among the axes.
     """
 
     __slots__ = ()
@@ -260,21 +260,35 @@ class LazyArray(DenseMethods):
     argmax = _reduction("argmax", "The int64 index of the first largest value or NaN; flat over several axes.")
 
     def kmin(
-        self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None, prune: Prune | None = None
+        self,
+        k: int,
+        axis: Axis = None,
+        *,
+        dim: Axis = None,
+        device: object = None,
+        prune: Prune | None = None,
+        precision: Precision | None = None,
     ) -> tuple[Array, Array]:
         """The `k` smallest values along a pair axis, which gets length `k`, and their int64 indices.
 
         They ascend; ties go to the lowest index, and NaN comes last, as in a stable sort. Both pair axes at once
         become one axis, with the flat indices `i * N + j`.
         """
-        with Using(changed(prune, None)):
+        with Using(changed(prune, None, precision)):
             return reduce.k_extrema(self._term, "kmin", k, either_axis(axis, dim), device)
 
     def kmax(
-        self, k: int, axis: Axis = None, *, dim: Axis = None, device: object = None, prune: Prune | None = None
+        self,
+        k: int,
+        axis: Axis = None,
+        *,
+        dim: Axis = None,
+        device: object = None,
+        prune: Prune | None = None,
+        precision: Precision | None = None,
     ) -> tuple[Array, Array]:
         """As `kmin`, for the `k` largest values. They descend, and NaN comes first."""
-        with Using(changed(prune, None)):
+        with Using(changed(prune, None, precision)):
             return reduce.k_extrema(self._term, "kmax", k, either_axis(axis, dim), device)
 
     def reduce(
@@ -293,7 +307,7 @@ class LazyArray(DenseMethods):
         """
         if isinstance(names, str) or not names:
             raise TypeError(f"reduce takes a list of reductions, such as ['min', 'sum'], not {names!r}.")
-        with pruning_of(options):
+        with settings_of(options):
             chosen = checked_options("reduce", options)
             results = reduce.reduce_each(self._term, names, either_axis(axis, dim), keepdims or keepdim, chosen)
         return tuple(map(wrap, results))
@@ -331,12 +345,13 @@ class LazyArray(DenseMethods):
         acc_dtype: Any = None,
         prune: Prune | None = None,
         rtol: float | None = None,
+        precision: Precision | None = None,
     ) -> Any:
         """`self @ other`. Over the pair axes it is an array, or a `kf.linalg.Operator` if both are lazy.
 
         Over trailing axes it is a lazy product within each pair.
         """
-        return wrap(linear.pruned_matmul(self._term, unwrap(other), device, acc_dtype, prune, rtol))
+        return wrap(linear.matmul_with(self._term, unwrap(other), device, acc_dtype, prune, rtol, precision))
 
     def __matmul__(self, other: Any) -> Any:
         return wrap(linear.matmul(self._term, unwrap(other)))

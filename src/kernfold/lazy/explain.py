@@ -7,7 +7,7 @@ from kernfold.lazy import products, reduce
 from kernfold.lazy.array import Array, Axis, LazyArray, either_axis
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.operators import unwrap
-from kernfold.runtime.pruning.settings import Prune, pruning
+from kernfold.runtime.settings import Precision, Prune, Using, changed
 from kernfold.runtime.report import describe
 
 
@@ -25,14 +25,15 @@ def explain(
     device: Any = None,
     prune: Prune | None = None,
     rtol: float | None = None,
+    precision: Precision | None = None,
     source: bool = False,
 ) -> str:
     """The plan for reducing `lazy` along `axis`: back end, tiles, tasks, pruning and cost.
 
     `reduction` names a method such as "logsumexp" or "kmin", or several as for `LazyArray.reduce`, with its options.
     `times=b` explains `lazy @ b` instead. `source=True` appends the generated code. Over several axes, this is the pass
-    over the pairs. A call that prunes is run, to count its tiles. Any other is at most sampled, unless a softmax that
-    is not simply multiplied by `times` must be normalised.
+    over the pairs. A call that prunes or uses tensor cores is run, to see how that went. Any other is at most
+    sampled, unless a softmax that is not simply multiplied by `times` must be normalised.
     """
     if not isinstance(lazy, LazyArray):
         raise TypeError(
@@ -47,5 +48,5 @@ def explain(
         names = [reduction] if isinstance(reduction, str) else reduction
         _, call = reduce.first_pass(term, names, chosen, Options(device, dtype, acc_dtype, unwrap(weights), k))
     launch = call.place.launch(call.problem, call.extent, call.gpu, call.pairs)
-    with pruning(prune, rtol=rtol):
+    with Using(changed(prune, rtol, precision)):
         return describe(launch, call.operands, call.place, source)

@@ -12,7 +12,7 @@ from kernfold.lazy.array import Array, LazyArray, either_axis, wrap
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import whole_number
 from kernfold.lazy.operators import unwrap
-from kernfold.runtime.pruning.settings import Prune, Using, changed
+from kernfold.runtime.settings import Precision, Prune, Using, changed
 
 __all__ = [
     "all",
@@ -210,10 +210,11 @@ def matmul(
     acc_dtype: Any = None,
     prune: Prune | None = None,
     rtol: float | None = None,
+    precision: Precision | None = None,
 ) -> Any:
-    """`left @ right`, with a choice of device, of accumulator and of pruning."""
+    """`left @ right`, with a choice of device, of accumulator, of pruning and of precision."""
     left, right = _unwrapped("matmul", left, right)
-    return wrap(linear.pruned_matmul(left, right, device, acc_dtype, prune, rtol))
+    return wrap(linear.matmul_with(left, right, device, acc_dtype, prune, rtol, precision))
 
 
 def einsum(
@@ -224,9 +225,10 @@ def einsum(
     device: object = None,
     prune: Prune | None = None,
     rtol: float | None = None,
+    precision: Precision | None = None,
 ) -> Any:
     """As in dense code: each axis has a letter, or lies under `...`. It is lazy if the output has both pair axes."""
-    with Using(changed(prune, rtol)):
+    with Using(changed(prune, rtol, precision)):
         return wrap(contractions.einsum(subscripts, _unwrapped("einsum", *operands), Options(device, dtype, acc_dtype)))
 
 

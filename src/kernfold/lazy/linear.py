@@ -21,7 +21,7 @@ from kernfold.lazy.reduce import reduce as reduce_term
 from kernfold.lazy.selection import Positions, picked
 from kernfold.lazy.terms import Term
 from kernfold.lazy.values import dense
-from kernfold.runtime.pruning.settings import Prune, Using, changed
+from kernfold.runtime.settings import Using, changed
 
 Array = Any
 Change = Callable[[Array], Array]
@@ -206,13 +206,12 @@ def matmul(left: Any, right: Any, device: object = None, acc_dtype: Any = None) 
     return products.matmul(left, right, device, acc_dtype)
 
 
-def pruned_matmul(
-    left: Any, right: Any, device: object, acc_dtype: Any, prune: Prune | None, rtol: float | None
-) -> Any:
-    with Using(changed(prune, rtol)):
+def matmul_with(left: Any, right: Any, device: object, acc_dtype: Any, *settings: object) -> Any:
+    """`settings` are the arguments of `changed`."""
+    with Using(changed(*settings)):
         result = matmul(left, right, device, acc_dtype)
-    if isinstance(result, Operator) and (prune is not None or rtol is not None):
-        raise TypeError("A product of lazy matrices runs nothing yet. Apply it within kf.pruning(...).")
+    if isinstance(result, Operator) and any(each is not None for each in settings):
+        raise TypeError("A product of lazy matrices runs nothing yet. Apply it within kf.pruning or kf.precision.")
     return result
 
 

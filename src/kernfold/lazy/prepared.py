@@ -14,7 +14,7 @@ from kernfold.lazy.jobs import Options
 from kernfold.lazy.operators import unwrap
 from kernfold.lazy.stand_in import StandIn, revealed
 from kernfold.lazy.terms import Term
-from kernfold.runtime.pruning.settings import changed, pruning
+from kernfold.runtime.settings import Using, changed
 
 _MOST_PLANS: Final = 64
 
@@ -90,7 +90,7 @@ def prepare(
     names = (reduction,) if isinstance(reduction, str) else tuple(reduction)
     if "prod" in names or "weights" in options or type(axis) is not int:
         raise ValueError("prepare takes one pair axis, and any reduction but prod. Return weights from the function.")
-    prune, rtol = options.pop("prune", None), options.pop("rtol", None)
+    settings = [options.pop(name, None) for name in ("prune", "rtol", "precision")]
     chosen = checked_options("prepare", options)
     plans: dict[tuple[ArrayInfo | None, ...], _Plan] = {}
 
@@ -105,7 +105,11 @@ def prepare(
         results = plan.run(inputs)
         return results[0] if is_one else tuple(results)
 
-    if prune is None and rtol is None:
+    def with_settings(*inputs: Any) -> Any:
+        with Using(changed(*settings)):
+            return prepared(*inputs)
+
+    if all(each is None for each in settings):
         return prepared
-    changed(prune, rtol)
-    return pruning(prune, rtol=rtol)(prepared)
+    changed(*settings)
+    return with_settings

@@ -1,10 +1,10 @@
-"""Wide values of a column, such as `y / scale`, computed once by a problem of their own rather than by every task.
+"""Wide values of a point, such as `y / scale`, computed once by a problem of their own rather than by every task.
 
 What depends on one point alone has exact arithmetic wherever it is computed, so this changes no bit.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 from typing import Final, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import FLOATS
-from kernfold.formula.node import COL, PAIR, Node
+from kernfold.formula.node import COL, PAIR, ROW, Node
 from kernfold.formula.tensors import VIEWS
 from kernfold.problem.problem import Extent, Problem, pose, rewritten
 from kernfold.problem.reductions import Dense
@@ -23,11 +23,13 @@ _FEWEST_READS: Final = 256
 _MOST_GROWTH: Final = 2
 # These have constant components, which change how the products with them are fused.
 _WITH_CONSTANTS: Final = frozenset({"concat", "pad", "iota"})
+_IN_ORDER: Final = frozenset({"reshape", "broadcast"})
 
 
 class Hoisting(NamedTuple):
-    """The rows of `first` are the columns. Sources index the operands, followed by the results of `first`."""
+    """The rows of `first` are the points of `side`. Sources index the operands, followed by the results of `first`."""
 
+    side: int
     first: Problem
     first_sources: tuple[int, ...]
     rest: Problem
@@ -45,7 +47,7 @@ class Hoisting(NamedTuple):
         batch = np.broadcast_shapes(*own)
         known = whole.operand_batches + (batch,) * len(self.first.results)
         rest = whole._replace(operand_batches=tuple(known[source] for source in self.rest_sources))
-        return Extent(batch, whole.cols, 1, own), rest
+        return Extent(batch, whole.length(self.side), 1, own), rest
 
 
 def _is_worth_storing(value: Node) -> bool:
@@ -56,22 +58,22 @@ def _is_worth_storing(value: Node) -> bool:
     return bool(value.args) and fits and value.dtype in FLOATS and not has_constants
 
 
-def _under_views(node: Node) -> Node:
-    while node.op in VIEWS:
+def _under(views: Container[str], node: Node) -> Node:
+    while node.op in views:
         node = node.args[0]
     return node
 
 
-def _read_by_pairs(problem: Problem, formulas: Sequence[Node]) -> Iterator[Node]:
+def _read_by_pairs(problem: Problem, formulas: Sequence[Node], side: int) -> Iterator[Node]:
     for node in graph.walk(formulas):
         if node.depends == PAIR:
-            yield from (_under_views(arg) for arg in node.args if arg.depends == COL)
+            yield from (arg for arg in node.args if arg.depends == side)
     for reduction in problem.reductions:
-        yield from (_under_views(formula) for formula in reduction.formulas[1:] if formula.depends == COL)
+        yield from (formula for formula in reduction.formulas[1:] if formula.depends == side == COL)
 
 
 def _reading(formulas: Sequence[Node], stored: dict[Node, Node]) -> list[Node]:
-    """Values of a column that are not stored keep their own arguments."""
+    """Values of a point that are not stored keep their own arguments."""
     new = dict(stored)
     for node in graph.walk(formulas, lambda node: node not in stored and (node.depends == PAIR or node.op in VIEWS)):
         if node.args:
@@ -80,14 +82,16 @@ def _reading(formulas: Sequence[Node], stored: dict[Node, Node]) -> list[Node]:
 
 
 @lru_cache(maxsize=256)
-def hoisting(problem: Problem) -> Hoisting | None:
+def hoisting(problem: Problem, side: int = COL, with_slices: bool = False) -> Hoisting | None:
+    """`with_slices`, the components of each value lie in the order in which pairs read them."""
     formulas = [formula for reduction in problem.reductions for formula in reduction.formulas]
-    values = list(filter(_is_worth_storing, dict.fromkeys(_read_by_pairs(problem, formulas))))
+    read = (_under(_IN_ORDER if with_slices else VIEWS, each) for each in _read_by_pairs(problem, formulas, side))
+    values = list(filter(_is_worth_storing, dict.fromkeys(read)))
     if not values:
         return None
     stored = {
-        value: graph.array(slot, (COL,), value.shape, value.dtype)
+        value: graph.array(slot, (side,), value.shape, value.dtype)
         for slot, value in enumerate(values, start=len(problem.operands))
     }
-    first = pose([Dense((value,)) for value in graph.transpose(values)])
-    return Hoisting(*first, *pose(rewritten(problem.reductions, lambda formulas: _reading(formulas, stored))))
+    first = pose([Dense((value,)) for value in (values if side == ROW else graph.transpose(values))])
+    return Hoisting(side, *first, *pose(rewritten(problem.reductions, lambda formulas: _reading(formulas, stored))))

@@ -17,6 +17,8 @@ Named = Mapping[str, Node]
 
 # The exponential of anything below this is finite.
 _LOG_OF_LARGEST: Final = {dtype: math.log(LARGEST[dtype]) - 1 for dtype in FLOATS}
+# The attribute of a subtraction whose second operand is rounded already, so that it gains nothing by coming first.
+FROM_A_MEAN: Final = "from a mean"
 
 
 class Result(NamedTuple):
@@ -254,7 +256,7 @@ class SoftmaxSum(LogSumExp):
         if "value" in cotangents:
             rate = _normalised(cotangents["value"], results["total"])
             mean = apply("where", _is_idle(cotangents["value"], results["total"]), 0, results["value"])
-            rates.append(graph.total_to(rate * (values - mean), ()))
+            rates.append(graph.total_to(rate * apply("sub", values, mean, attr=FROM_A_MEAN), ()))
             seeds.append(Seed(values, [rate, weight]))
         return [*seeds, Seed(score, [sum(rates[1:], rates[0]), weight])]
 

@@ -3,14 +3,13 @@
 import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from kernfold.backends.cpu import jit, maths, printer
 from kernfold.backends.cpu.target import CpuTarget, host_target
 from kernfold.formula.dtypes import ITEMSIZE
-from kernfold.problem.hoisting import Hoisting, hoisting
+from kernfold.problem.hoisting import hoisting
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache
 from kernfold.runtime.launch import Launch, Loaded
@@ -48,18 +47,10 @@ def _loaded(problem: Problem, schedule: Schedule, target: CpuTarget) -> Loaded:
 class CpuLaunch(Launch):
     def __init__(self, problem: Problem, extent: Extent, route: Route | None) -> None:
         self._target = host_target()
-        self._prelude: tuple[Hoisting, Launch] | None = None
         if (parts := hoisting(problem)) and parts.pays(extent) and blockable(parts.rest):
             first, extent = parts.extents(extent)
-            self._prelude, problem = (parts, CpuLaunch(parts.first, first, None)), parts.rest
+            self._preludes, problem = [(parts, CpuLaunch(parts.first, first, None))], parts.rest
         super().__init__(problem, extent, self._target.unit, route)
-
-    def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
-        if self._prelude:
-            parts, first = self._prelude
-            known = [*operands, *first.run([operands[source] for source in parts.first_sources], memory)]
-            operands = [known[source] for source in parts.rest_sources]
-        return super().run(operands, memory)
 
     def describe_device(self) -> str:
         threads = threads_for(*self.first_step[:2])
@@ -72,7 +63,7 @@ class CpuLaunch(Launch):
         return _loaded(self.problem, schedule, self._target)
 
     def execute(self, launches: Sequence[Ready], arguments: bytes, memory: Memory, arrays: object) -> None:
-        for entry, (tasks, cost, _, dearest), scratch_bytes, size_words, _ in launches:
+        for entry, (tasks, cost, _, dearest), scratch_bytes, size_words, *_ in launches:
             run_tasks(entry, size_words + arguments, tasks, cost, arrays, scratch_bytes, dearest)
 
     def read(self, address: int, count: int, dtype: str, memory: Memory) -> np.ndarray:

@@ -13,15 +13,17 @@ from kernfold.backends.cuda.bindings import CudaUnavailableError
 from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
 from kernfold.problem.problem import Extent, Problem
-from kernfold.runtime import disk_cache
+from kernfold.runtime import disk_cache, settings
 from kernfold.runtime.cores import get_num_threads
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.steps import Ready, Route
 from kernfold.schedule.arguments import with_scratch
+from kernfold.schedule.body import body_of
 from kernfold.schedule.ir import Kernel
 from kernfold.schedule.nest import Program
 from kernfold.schedule.plan import Multiprocessors, Schedule, gpu_workers
+from kernfold.schedule.plan.gpu import core_obstacle
 from kernfold.schedule.programs import build_program
 
 _MOST_BLOCKS: Final = 2**31 - 1
@@ -98,7 +100,11 @@ def load_kernel(kernel: Kernel, gpu: int) -> Callable[[int, int, bytes], None]:
 @lru_cache(maxsize=512)
 def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
     program, source = generate(problem, schedule)
-    return Loaded.of(_compiled(source, [kernel.name for kernel in program.kernels], device), program)
+    functions = _compiled(source, [kernel.name for kernel in program.kernels], device)
+    if size := program.kernels[0].shared_bytes:
+        with device:
+            device.allow_shared(functions[0], size)
+    return Loaded.of(functions, program)
 
 
 class _Buffer(NamedTuple):
@@ -119,6 +125,8 @@ class _DriverMemory:
         return self._buffers[-1]
 
     def packed(self, array: Any) -> _Buffer:
+        if isinstance(array, _Buffer):
+            return array
         array = self._host.packed(array)
         buffer = self._allocate(array.nbytes)
         self._device.upload(buffer.address, self._host.address(array), buffer.size, self.stream())
@@ -143,11 +151,24 @@ class _DriverMemory:
 
 
 class CudaLaunch(Launch):
-    def __init__(self, problem: Problem, extent: Extent, gpu: int, route: Route | None) -> None:
+    def __init__(
+        self, problem: Problem, extent: Extent, gpu: int, route: Route | None, tries_cores: bool = True
+    ) -> None:
         self._gpu, self._device = gpu, driver.device(gpu)
-        super().__init__(problem, extent, Multiprocessors(self._device.multiprocessors), route)
+        machine = Multiprocessors(self._device.multiprocessors, self._device.architecture)
+        super().__init__(problem, extent, machine, route)
         if self.first_step.tasks > _MOST_BLOCKS:
             raise ValueError(f"A batch of shape {extent.batch} is more than one GPU launch takes. Reduce it in parts.")
+        self._obstacle = core_obstacle(body_of(problem), machine, extent, self.plan.schedule.walk)
+        self._on_cores: dict[str, Launch | str] = {}
+        if tries_cores and not self._obstacle:
+            # Few programs have such a call.
+            from kernfold.runtime.core_launch import core_launches
+
+            self._on_cores = core_launches(self, gpu, route)
+
+    def on_cores(self, precision: settings.Precision) -> Launch | str:
+        return self._on_cores.get(precision, self._obstacle or "they are turned off")
 
     def describe_device(self) -> str:
         return f"cuda:{self._gpu} ({self._device})"
@@ -178,7 +199,7 @@ class CudaLaunch(Launch):
         """Temporary arrays may be dropped at once: the framework reuses memory only in stream order."""
         device, stream = self._device, memory.stream()
         with device:
-            for kernel, (tasks, *_), scratch_bytes, size_words, lanes in launches:
+            for kernel, (tasks, *_), scratch_bytes, size_words, lanes, shared_bytes in launches:
                 blocks, words = tasks, size_words + arguments
                 if scratch_bytes:
                     blocks = min(tasks, gpu_workers(device.multiprocessors, lanes, scratch_bytes))
@@ -188,9 +209,11 @@ class CudaLaunch(Launch):
                     block = memory.empty((len(words) // 8,), "int64")
                     device.upload(memory.address(block), words, len(words), stream)
                     words = struct.pack("=Q", memory.address(block))
-                device.launch(kernel, blocks, lanes, stream, words)
+                device.launch(kernel, blocks, lanes, stream, words, shared_bytes)
 
     def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
+        if self._on_cores and isinstance(other := self.on_cores(settings.current().precision), Launch):
+            return other.run(operands, memory)
         if memory.gpu is not None:
             return super().run(operands, memory)
         results = [memory.empty(shape, dtype) for shape, dtype in self._results]

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kernfold.problem.hoisting import Hoisting
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.memory import Memory
-from kernfold.runtime.pruning import settings
+from kernfold.runtime import settings
 from kernfold.runtime.steps import Ready, Route, Step, dense_steps, staged_steps
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.body import body_of
 from kernfold.schedule.nest import Program
-from kernfold.schedule.plan import Machine, PairPlan, Plan, Schedule, choose_pair_plan, choose_plan
+from kernfold.schedule.plan import Machine, Outline, PairPlan, Plan, Schedule, choose_pair_plan, choose_plan
 from kernfold.schedule.plan.pruning import plain_cost
 
 if TYPE_CHECKING:
@@ -25,21 +26,21 @@ if TYPE_CHECKING:
 
 
 class Loaded(NamedTuple):
-    """Kernels that are ready to run, with their lanes and the bytes of scratch memory that each needs for a worker."""
+    """Kernels that are ready to run, with their lanes and the bytes of scratch and of shared memory of a worker."""
 
     kernels: Sequence[Any]
-    needs: Sequence[tuple[int, int]]
+    needs: Sequence[tuple[int, int, int]]
     record_bytes: int
     works_in_record: bool
 
     @staticmethod
     def of(kernels: Sequence[Any], program: Program) -> Loaded:
-        needs = [(kernel.lanes, kernel.scratch_bytes) for kernel in program.kernels]
+        needs = [(kernel.lanes, kernel.scratch_bytes, kernel.shared_bytes) for kernel in program.kernels]
         return Loaded(kernels, needs, program.record_bytes, program.works_in_record)
 
     def ready(self, number: int, step: Step, size_words: bytes) -> Ready:
-        lanes, scratch_bytes = self.needs[number]
-        return Ready(self.kernels[number], step, scratch_bytes, size_words, lanes)
+        lanes, scratch_bytes, shared_bytes = self.needs[number]
+        return Ready(self.kernels[number], step, scratch_bytes, size_words, lanes, shared_bytes)
 
 
 class Arguments(NamedTuple):
@@ -64,14 +65,19 @@ class _AllPairs(NamedTuple):
 class Launch:
     """Constructing one compiles nothing. With a `route`, it visits the pairs of that set alone."""
 
+    # How many times cheaper a pair is here than in a pruned fold, for a reason that its schedule does not show.
+    gain = 1.0
+    # Each computes wide values of one side, which then are operands.
+    _preludes: Sequence[tuple[Hoisting, Launch]] = ()
+
     def __init__(self, problem: Problem, extent: Extent, machine: Machine, route: Route | None) -> None:
         self.problem, self.extent, self.machine = problem, extent, machine
         self.plan: Plan | PairPlan
         self.partition = None
         if route is None:
-            self.plan, self.itinerary = choose_plan(problem, extent, machine), None
+            self.plan, self.itinerary = self._dense_plan(), None
         else:
-            plan = choose_pair_plan(problem, extent, machine, outline := route.outline())
+            plan = self._pair_plan(outline := route.outline())
             self.itinerary = route.itinerary(plan)
             self.plan = plan._replace(schedule=replace(plan.schedule, split=len(self.itinerary.stages) > 1))
             self.partition = None if outline.walk.by_lists else route.partition()
@@ -85,6 +91,16 @@ class Launch:
         self._all_pairs: dict[bool, _AllPairs] = {}
         # The memory in which the tables were last found to lie as they are, and their addresses.
         self._resident: tuple[Memory | None, bytes] = (None, b"")
+
+    def _dense_plan(self) -> Plan:
+        return choose_plan(self.problem, self.extent, self.machine)
+
+    def _pair_plan(self, outline: Outline) -> PairPlan:
+        return choose_pair_plan(self.problem, self.extent, self.machine, outline)
+
+    def on_cores(self, precision: settings.Precision) -> Launch | str:
+        """The launch that takes this one's place on tensor cores, or why there is none. The CPU gives no reason."""
+        return ""
 
     def describe_device(self) -> str:
         raise NotImplementedError
@@ -138,43 +154,58 @@ class Launch:
         pruner = self._pruner
         return pruner if isinstance(pruner, str) or pruner.may_pay else "sorting would cost more than it could save"
 
+    def _numbered(self, steps: list[Step], loaded: Loaded) -> list[tuple[int, Step]]:
+        """Those that run, each with the number of its kernel."""
+        return [
+            (min(at, 1), step)
+            for at, step in enumerate(steps)
+            if not at or (loaded.record_bytes and self.plan.schedule.split)
+        ]
+
     def _prepared(self, is_gated: bool) -> _AllPairs:
         schedule = replace(self.plan.schedule, gate=False) if is_gated else self.plan.schedule
         loaded, layout = self.load(schedule), ArgumentLayout(self.problem, schedule)
         steps, records = self.steps(loaded.works_in_record)
         launches = [
-            loaded.ready(at > 0, step, layout.size_words(self.extent, step.sizes))
-            for at, step in enumerate(steps if len(loaded.kernels) > 1 else steps[:1])
+            loaded.ready(number, step, layout.size_words(self.extent, step.sizes))
+            for number, step in self._numbered(steps, loaded)
         ]
         self._all_pairs[is_gated] = _AllPairs(layout, launches, records * loaded.record_bytes)
         return self._all_pairs[is_gated]
 
-    def _table_words(self, layout: ArgumentLayout, memory: Memory, gate: int) -> bytes:
+    def _table_words(self, layout: ArgumentLayout, memory: Memory, own: Mapping[str, int]) -> bytes:
         home, words = self._resident
-        if home is not memory or gate:
+        if home is not memory or own:
             tables = self.itinerary.tables if self.itinerary else {}
             packed = {name: memory.packed(table) for name, table in tables.items()}
-            words = layout.table_words({name: memory.address(table) for name, table in packed.items()} | {"gate": gate})
-            if not gate and all(packed[name] is table for name, table in tables.items()):
+            words = layout.table_words({name: memory.address(table) for name, table in packed.items()} | dict(own))
+            if not own and all(packed[name] is table for name, table in tables.items()):
                 self._resident = memory, words
         return words
 
     def visit_all(self, arguments: Arguments, memory: Memory, gate: int = 0) -> None:
         """With the address of a `gate`, nothing is done if that is open."""
-        layout, launches, workspace_bytes = self._all_pairs.get(gate > 0) or self._prepared(gate > 0)
+        self._visit(arguments, memory, {"gate": gate} if gate else {})
+
+    def _visit(self, arguments: Arguments, memory: Memory, own: Mapping[str, int]) -> None:
+        """`own` has the addresses of the tables that serve this call alone."""
+        layout, launches, workspace_bytes = self._all_pairs.get("gate" in own) or self._prepared("gate" in own)
         workspace = memory.empty((workspace_bytes // 8,), "int64") if workspace_bytes else None
         words = arguments.packed(memory.address(workspace) if workspace_bytes else 0)
-        if self.itinerary or gate:
-            words = self._table_words(layout, memory, gate) + words
+        if self.itinerary or own:
+            words = self._table_words(layout, memory, own) + words
         self.execute(launches, words, memory, (arguments, workspace))
 
     def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
         results = [memory.empty(shape, dtype) for shape, dtype in self._results]
         if not self._has_rows:
             return results
+        for parts, first in self._preludes:
+            known = [*operands, *first.run([operands[source] for source in parts.first_sources], memory)]
+            operands = [known[source] for source in parts.rest_sources]
         words = list(operands)
         arrays = [self.itinerary, *results]
-        packed = memory.aligned if self.itinerary else memory.packed
+        packed = memory.aligned if self.itinerary or self.plan.schedule.cores else memory.packed
         for slot in self.problem.array_slots:
             array = packed(words[slot])
             arrays.append(array)

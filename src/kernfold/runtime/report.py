@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernfold.runtime.launch import Launch
 from kernfold.runtime.memory import Memory
-from kernfold.runtime.pruning import settings
+from kernfold.runtime import settings
 from kernfold.schedule.blockable import blockable
 from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import Plan
@@ -62,8 +62,31 @@ def _blocks(launch: Launch) -> str:
     return f"{study.turns:,} terms a pair are added in register blocks ({listed})"
 
 
+def _cores(launch: Launch, operands: Sequence[Any], memory: Memory) -> dict[str, str]:
+    from kernfold.runtime.core_launch import CoreLaunch
+    from kernfold.schedule.tensor_cores.tiling import tiling
+
+    assert isinstance(launch, CoreLaunch)
+    study, findings = launch.study, list[Any]()
+    parts = [
+        f"a {'distance' if each.contraction.difference else 'dot product'} of {each.contraction.width:,} in {each.format.words}"
+        for each in study.contractions
+    ]
+    parts += [f"a sum of {sweep.wide.term.width:,} components" for sweep in study.sweeps if sweep.wide]
+    with settings.Using(settings.current()._replace(prune=False, findings=findings)):
+        launch.run(operands, memory)
+    outcome = f"{findings[0]:.0%} of the tasks sum directly instead" if findings else "candidates are summed directly"
+    shape = tiling(study, study.sweeps[0])
+    return {
+        "tiles": f"{launch.plan.schedule.lanes} rows; a warp takes {8 * shape.rows} rows x {shape.step} columns a step",
+        "cores": f"tensor cores take {' and '.join(parts)}; {outcome}",
+    }
+
+
 def describe(launch: Launch, operands: Sequence[Any], memory: Memory, with_source: bool) -> str:
-    """A call that may prune is probed, and one that does is run."""
+    """A call that may prune is probed, and one that does, or that uses tensor cores, is run."""
+    on_cores = launch.on_cores(settings.current().precision)
+    launch = launch if isinstance(on_cores, str) else on_cores
     (pairs, tasks), (pruning, pruner) = _coverage(launch), _pruning(launch, operands, memory)
     schedule, body = (pruner or launch.plan).schedule, body_of(launch.problem)
     if pruner:
@@ -76,6 +99,8 @@ def describe(launch: Launch, operands: Sequence[Any], memory: Memory, with_sourc
         "tiles": f"{schedule.lanes} lanes x {schedule.rows_per_lane} rows each, "
         f"{schedule.chunk} of a block's {schedule.block} columns a step, {columns}",
         **({"blocks": _blocks(launch)} if schedule.registers else {}),
+        **(_cores(launch, operands, memory) if schedule.cores else {}),
+        **({"cores": f"no tensor cores, as {on_cores}"} if on_cores and isinstance(on_cores, str) else {}),
         "tasks": tasks,
         "pruning": pruning,
         "cost": f"about {body.operations} operations and {body.exponentials} exp a pair, before the reduction's own",

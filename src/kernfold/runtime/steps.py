@@ -28,6 +28,7 @@ class Ready(NamedTuple):
     scratch_bytes: int
     size_words: bytes
     lanes: int
+    shared_bytes: int
 
 
 class Stage(NamedTuple):

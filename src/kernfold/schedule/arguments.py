@@ -72,6 +72,7 @@ class ArgumentLayout:
         self._problem = problem
         self._sizes: tuple[str, ...] = (StageSizes if schedule.walk else DenseSizes)._fields
         self._tables: tuple[str, ...] = (*TABLES * bool(schedule.walk), *["gate"] * (schedule.gate is not None))
+        self._tables += ("sheets", "retreats") * bool(schedule.cores)
         if schedule.tiling:
             self._sizes, self._tables = PrunedSizes._fields, PRUNING_TABLES
         self._words_per_axis = 1 + len(problem.array_slots)

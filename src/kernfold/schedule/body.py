@@ -17,6 +17,7 @@ from kernfold.formula.octaves import exponential
 from kernfold.formula.ops import OPS
 from kernfold.formula.prescaled import prescaled
 from kernfold.formula.scalars import result_nest, scalarise
+from kernfold.problem.matrix_form import NARROWEST
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import LogSumExp, Reduction, Sum, WeightedLogSumExp
 
@@ -144,8 +145,8 @@ class NearOrigin(NamedTuple):
 
 
 class Body:
-    def __init__(self, problem: Problem) -> None:
-        self.reductions = reductions = problem.reductions
+    def __init__(self, reductions: Sequence[Reduction]) -> None:
+        self.reductions = reductions
         components = iter(scalarise([formula for reduction in reductions for formula in _computed(reduction)]))
         scalars = [[next(components) for _ in _computed(reduction)] for reduction in reductions]
         # For each reduction, the loops over its components. Its wide formulas have one shape.
@@ -191,6 +192,12 @@ class Body:
         self.row_words = words(_read_by_pairs(nodes, roots, ROW))
         self.outlined = _often_repeated_functions(nodes)
         self._measure(nodes)
+
+    @cached_property
+    def has_vectors(self) -> bool:
+        """Whether some value of a pair is wide enough for a matrix product."""
+        nodes = graph.walk(formula for reduction in self.reductions for formula in reduction.formulas)
+        return any(node.size >= NARROWEST and node.depends for node in nodes)
 
     @cached_property
     def near_origin(self) -> NearOrigin | None:
@@ -247,4 +254,6 @@ class Body:
         self.column_table_words = sum(size for per_column, size in tables if per_column)
 
 
-body_of = lru_cache(maxsize=256)(Body)
+@lru_cache(maxsize=256)
+def body_of(problem: Problem) -> Body:
+    return Body(problem.reductions)

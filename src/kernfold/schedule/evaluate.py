@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Final, NamedTuple
 
+from kernfold.formula import node as graph
 from kernfold.formula.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE, LARGEST
 from kernfold.formula.loops import LONGEST_PLAIN_SUM, Counter, Nest, loop_body
 from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node
@@ -59,6 +60,12 @@ class Evaluator:
     def evaluate(self, nodes: Sequence[Node], scopes: Sequence[Scope]) -> None:
         """Add the values of `nodes`, whose arguments are known or come earlier, to each scope."""
         self._emit(nodes, scopes)
+
+    def values_of(self, roots: Sequence[Node], scope: Scope) -> list[Value]:
+        """Evaluates whatever they need that the scope does not know yet."""
+        nodes = graph.walk(roots, lambda node: node not in scope.known)
+        self.evaluate([node for node in nodes if node.depends <= PAIR], [scope])
+        return [scope.known[root] for root in roots]
 
     def _emit(self, nodes: Sequence[Node], scopes: Sequence[Scope]) -> None:
         for are_loops, run in groupby(nodes, lambda node: node.op in LOOPS):
@@ -121,7 +128,7 @@ class Evaluator:
 
     def _loads_groups(self, element: Node) -> bool:
         (slot, axes, _, width), schedule = element.attr, self._task.schedule
-        if not (schedule.walk or schedule.registers) or self._task.stored_dtype(slot) not in FLOATS:
+        if not (schedule.walk or schedule.registers or schedule.cores) or self._task.stored_dtype(slot) not in FLOATS:
             return False
         group = GROUP_BYTES // ITEMSIZE[element.dtype]
         return bool(axes) and not width % group and not schedule.lanes % group
@@ -162,8 +169,9 @@ class Evaluator:
         return inside(nest.counters)
 
     def _gathers(self, element: Node) -> bool:
-        walk = self._task.schedule.walk
-        return self._loads_groups(element) and (element.attr.axes != (COL,) or (walk is not None and walk.by_lists))
+        schedule = self._task.schedule
+        has_lists = bool(schedule.cores or (schedule.walk and schedule.walk.by_lists))
+        return self._loads_groups(element) and (element.attr.axes != (COL,) or has_lists)
 
     def _turns_of(self, start: Value | int, stop: Value, unroll: int, at_once: bool) -> Iterator[Value]:
         if not at_once:

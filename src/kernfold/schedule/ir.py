@@ -59,6 +59,7 @@ class When:
     condition: Ref
     body: list[Statement] = field(default_factory=list)
     is_segment: bool = False  # of a long formula, to be compiled on its own if the back end can
+    is_rare: bool = True
 
 
 Statement = Do | Loop | When
@@ -77,6 +78,8 @@ class Kernel(NamedTuple):
     wants_registers: bool  # rather than many resident threads
     scratch_bytes: int
     body: list[Statement]
+    shared_bytes: int = 0  # of `Builder.arena`
+    resident: int = 1  # the blocks that must fit a multiprocessor, if it `wants_registers`
 
 
 class Subroutine(NamedTuple):
@@ -339,6 +342,19 @@ class Builder:
         """A pointer to memory that all lanes of a task see, once they have passed a `barrier`."""
         return self.define("shared", (), f"*{dtype}", attr=count)
 
+    def arena(self) -> Value:
+        """A pointer to as many bytes of such memory as the kernel asks for at its launch."""
+        return self.define("arena", (), "*uint8")
+
+    def intrinsic(self, name: str, dtype: str, *args: Value) -> Value:
+        """A call of one of `backends.cuda.intrinsics`."""
+        return self.define("intrinsic", args, dtype, attr=name, varying=True)
+
+    def intrinsic_group(self, name: str, dtype: str, count: int, *args: Value) -> list[Value]:
+        """A call of one that has several results."""
+        group = self.intrinsic(name, dtype, *args)
+        return [self.define("part", (group,), dtype, attr=at) for at in range(count)]
+
     def on_all_rows(self, condition: Value) -> Value:
         """Whether `condition` holds for the whole task. It is a barrier too."""
         return self.define("on_all_rows", (condition,), BOOL, varying=False)
@@ -374,6 +390,6 @@ class Builder:
         return self.loop(0, int(LARGEST[INT32]))
 
     @contextmanager
-    def when(self, condition: Value, is_segment: bool = False) -> Iterator[None]:
-        with self._inside(When(condition.ref, is_segment=is_segment)):
+    def when(self, condition: Value, is_segment: bool = False, is_rare: bool = True) -> Iterator[None]:
+        with self._inside(When(condition.ref, is_segment=is_segment, is_rare=is_rare)):
             yield

@@ -22,7 +22,7 @@ from kernfold.schedule.interleave import interleave
 from kernfold.schedule.ir import Builder, Cell, Kernel, Library, Value
 from kernfold.schedule.plan import BLOCK, Schedule
 from kernfold.schedule.segments import SegmentedEvaluator
-from kernfold.schedule.task import Task
+from kernfold.schedule.task import Pair, Task
 from kernfold.schedule.tiles import DirectColumns, StagedColumns
 from kernfold.schedule.walks import new_task
 
@@ -76,6 +76,13 @@ class Folding:
             self._evaluator.evaluate(nodes, scopes)
         for accumulator, nest, wanted in zip(self.accumulators, self._body.nests, inputs, strict=True):
             accumulator.absorb(Chunk(self._evaluator, scopes, nest, wanted))
+
+    def absorb(self, pair: Pair) -> None:
+        """Take in one pair for each lane, with exact arithmetic."""
+        scope = self._evaluator.new_scope(self._row_values, pair)
+        self._evaluator.evaluate([*self._body.columns.nodes, *self._body.exact_per_pair], [scope])
+        for accumulator, nest, wanted in zip(self.accumulators, self._body.nests, self._body.exact, strict=True):
+            accumulator.absorb(Chunk(self._evaluator, [scope], nest, wanted))
 
     def _settle(self) -> None:
         for accumulator in self.accumulators:
@@ -211,19 +218,27 @@ class Folding:
         return Kernel(name, schedule.lanes, self.task.layout.count, wants_registers, self.task.scratch_bytes, code)
 
 
-def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
-    def folding(merging: bool) -> Folding:
-        task = new_task(Builder(library, body_of(problem).outlined), problem, schedule, merging)
-        return Folding(task, problem, problem.reductions, merging)
+def _folding(problem: Problem, schedule: Schedule, library: Library, merging: bool) -> Folding:
+    task = new_task(Builder(library, body_of(problem).outlined), problem, schedule, merging)
+    return Folding(task, problem, problem.reductions, merging)
 
-    fold = folding(merging=False)
+
+def merging_kernels(problem: Problem, schedule: Schedule, library: Library) -> list[Kernel]:
+    """One, if tasks leave partial results."""
+    if not schedule.split:
+        return []
+    merge = _folding(problem, schedule, library, merging=True)
+    merge.merge()
+    merge.conclude()
+    return [merge.kernel("merge", wants_registers=True)]
+
+
+def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
+    fold = _folding(problem, schedule, library, merging=False)
     works_in_record = fold.task.record_bytes > 0
     fold.visit_columns()
     fold.conclude()
     kernels = [fold.kernel("fold", schedule.branch_free)]
-    if schedule.split and fold.task.record_bytes:
-        merge = folding(merging=True)
-        merge.merge()
-        merge.conclude()
-        kernels.append(merge.kernel("merge", wants_registers=True))
+    if fold.task.record_bytes:
+        kernels += merging_kernels(problem, schedule, library)
     return Program(kernels, fold.task.record_bytes, works_in_record)

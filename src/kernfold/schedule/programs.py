@@ -20,7 +20,13 @@ def _gated(kernel: Kernel, word: int, is_open: bool) -> Kernel:
 
 
 def build_program(problem: Problem, schedule: Schedule, library: Library) -> Program:
-    program = (pruning.build_program if schedule.tiling else nest.build_program)(problem, schedule, library)
+    build = pruning.build_program if schedule.tiling else nest.build_program
+    if schedule.cores:
+        # Importing it takes time, and few programs need it.
+        from kernfold.schedule.tensor_cores import program as on_cores
+
+        build = on_cores.build_program
+    program = build(problem, schedule, library)
     if schedule.gate is None:
         return program
     word = ArgumentLayout(problem, schedule).table("gate")

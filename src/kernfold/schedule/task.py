@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import BOOL, INT64, ITEMSIZE
@@ -84,6 +84,7 @@ class Task:
     """What `schedule.walks` have in common. Each says which pairs a task visits, and sets the attributes below."""
 
     row: Value
+    row_position: Value  # among the rows in the order of a pair set
     record: Value
     # The positions of the span that is being visited.
     start: Value
@@ -96,11 +97,11 @@ class Task:
     def __init__(self, builder: Builder, problem: Problem, schedule: Schedule, rows_per_lane: int) -> None:
         self.builder, self.schedule, self._problem = builder, schedule, problem
         self.layout = ArgumentLayout(problem, schedule)
-        self.rows, self.cols, self._batches = map(self._size, ("rows", "cols", "batches"))
+        self.rows, self.cols, self.batches = map(self._size, ("rows", "cols", "batches"))
         self.rows_per_lane = rows_per_lane
         self.own_rows = schedule.lanes * rows_per_lane
         self._first_lane = builder.const(0, INT64)
-        self.record_bytes = self.scratch_bytes = 0
+        self.record_bytes = self.scratch_bytes = self.shared_bytes = 0
         # Such a task visits columns in any order.
         self.prunes = schedule.tiling is not None
         self.may_be_empty = self.prunes or schedule.walk is not None
@@ -108,6 +109,14 @@ class Task:
     def spans(self) -> Iterator[None]:
         """Yields inside the code that visits a span, once for each version of that code."""
         yield
+
+    def whole_spans(self) -> Iterator[None]:
+        """`spans` with one version of the code, which must itself keep to the `band`."""
+        return self.spans()
+
+    def band(self) -> tuple[Value, Value] | None:
+        """The lowest and the highest of column less row."""
+        return None
 
     def pair_at(self, position: Value) -> Pair:
         """The pair of each lane at a position within the span."""
@@ -147,7 +156,7 @@ class Task:
             slot: b.argument(layout.first_operand + slot, pointer_dtype(self.stored_dtype(slot)))
             for slot in problem.array_slots
         }
-        self._batch = rest = batch
+        self.batch = rest = batch
         for axis in range(self.schedule.batch_rank):
             word, is_last = layout.batch_length(axis), axis == self.schedule.batch_rank - 1
             rest, position = (rest, rest) if is_last else quotient_and_rest(rest, b.argument(word))
@@ -163,9 +172,9 @@ class Task:
         return at
 
     def _position(self, axes: Iterable[int], pair: Pair | None, outermost: Value | None = None) -> Value | None:
-        """The flat position along `axes` of each lane's pair."""
+        """The flat position along `axes` of each lane's pair. An axis 0 only marks a leaf."""
         position = outermost
-        for axis in axes:
+        for axis in filter(None, axes):
             at = self.index(axis, pair)
             if position is not None:
                 at = position * (self.rows if axis == ROW else self.cols if axis == COL else self._size("pairs")) + at
@@ -186,7 +195,7 @@ class Task:
         shape, dtype, _, axes = self._problem.results[result]
         if pair and pair.first_number and math.prod(shape) == 1:
             pair = pair._replace(number=pair.first_number)
-        position = self._position(axes, pair, self._batch)
+        position = self._position(axes, pair, self.batch)
         assert position is not None
         start = self.builder.argument(self.layout.first_result + result, f"*{dtype}")
         return start.advance(position * math.prod(shape))
@@ -197,6 +206,17 @@ class Task:
         mask = self._is_row & pair.present if pair and pair.present else self._is_row
         store = pointer.store if pointer.ref.varying else pointer.store_lanes
         store(component, value.cast(pointer.dtype[1:]), mask)
+
+    def shared(self, counts: Mapping[str, int]) -> dict[str, Value]:
+        """Shared memory for so many values of each dtype. Beside tensor cores, it is the memory that they use too."""
+        b, found, size = self.builder, {}, 0
+        if not self.schedule.cores:
+            return {dtype: b.shared(dtype, count) for dtype, count in counts.items()}
+        for dtype, count in counts.items():
+            found[dtype] = b.arena().advance(b.const(size, INT64)).cast(f"*{dtype}")
+            size += count * ITEMSIZE[dtype]
+        self.shared_bytes = max(self.shared_bytes, size)
+        return found
 
     def reserve_scratch(self, dtype: str, count: int) -> int:
         """The place, in bytes, of `count` values a row that are needed only while the task runs."""

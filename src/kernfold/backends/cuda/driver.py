@@ -97,11 +97,16 @@ class Device:
         module = _checked(self._driver.cuModuleLoadData(cubin), "load a kernel")
         return [_checked(self._driver.cuModuleGetFunction(module, name.encode()), "find a kernel") for name in names]
 
-    def launch(self, function: Any, blocks: int, threads: int, stream: int, parameter: bytes) -> None:
+    def allow_shared(self, function: Any, size: int) -> None:
+        """Let a kernel be launched with that much shared memory."""
+        limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(self._driver.cuFuncSetAttribute(function, limit, size), f"reserve {size:,} bytes of shared memory")
+
+    def launch(self, function: Any, blocks: int, threads: int, stream: int, parameter: bytes, shared: int = 0) -> None:
         """Queue a kernel that has one parameter."""
         pointer = ctypes.c_char_p(parameter)
         outcome = self._driver.cuLaunchKernel(
-            function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointer), 0
+            function, blocks, 1, 1, threads, 1, 1, shared, stream, ctypes.addressof(pointer), 0
         )
         _checked(outcome, "launch a kernel")
 

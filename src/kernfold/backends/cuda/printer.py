@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
+from kernfold.backends.cuda.intrinsics import GROUP, INTRINSICS
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE
 from kernfold.schedule.ir import GROUP_BYTES, Do, Kernel, Loop, Ref, Statement, When, defined_in, statements
 
@@ -28,6 +29,7 @@ _EXPRESSIONS: Final = {
     "task": "task", "scratch": "({type})scratch", "lane": "threadIdx.x + {attr}",
     "load": "{0}[{attr}]", "load_lanes": "{0}[threadIdx.x + {attr}]",
     "set": "{0} = {1}", "barrier": "__syncthreads()", "leave_if": "if ({0}) break",
+    "arena": "arena", "part": "{0}.at[{attr}]",
 }  # fmt: skip
 # Integer overflow wraps in dense code but is undefined in C++.
 _WRAPPING: Final = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "neg": "0 - {0}"}
@@ -105,6 +107,8 @@ def _expression(do: Do, dtype: str) -> str:
 
 def _operation(do: Do) -> str:
     args = [_name(arg) for arg in do.args]
+    if do.op == "intrinsic":
+        return f"{f'auto {do.result.name} = ' if do.result else ''}{do.attr}({', '.join(args)});"
     if do.result is None:
         if do.op in ("store", "store_lanes"):
             offset = do.attr if do.op == "store" else f"threadIdx.x + {do.attr}"
@@ -166,7 +170,8 @@ def _block(body: list[Statement], indent: str, segments: list[_Function]) -> lis
             lines.append(indent + _segment_call(statement.body, segments))
         else:
             if isinstance(statement, When):
-                lines.append(f"{indent}if (__builtin_expect({_name(statement.condition)}, 0)) {{")
+                test = ("__builtin_expect({}, 0)" if statement.is_rare else "{}").format(_name(statement.condition))
+                lines.append(f"{indent}if ({test}) {{")
             else:
                 lines += [f"{indent}#pragma unroll {statement.unroll}", indent + _loop_header(statement)]
             lines += [*_block(statement.body, indent + "  ", segments), indent + "}"]
@@ -190,7 +195,7 @@ def _kernel(kernel: Kernel, segments: list[_Function]) -> _Function:
     count = kernel.argument_count
     parameter = "const Arguments arguments" if count <= MOST_WORDS_BY_VALUE else "const Arguments& arguments"
     # Told that one block may be all there is, the compiler stops saving registers.
-    bounds = f"{kernel.lanes}, 1" if kernel.wants_registers else kernel.lanes
+    bounds = f"{kernel.lanes}, {kernel.resident}" if kernel.wants_registers else kernel.lanes
     if kernel.scratch_bytes:
         lines = [
             f"  char* scratch = (char*)arguments.word[{count - 2}] + blockIdx.x * {kernel.scratch_bytes}LL;",
@@ -203,11 +208,18 @@ def _kernel(kernel: Kernel, segments: list[_Function]) -> _Function:
     return _Function(f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}({parameter})', lines)
 
 
+def _intrinsics(kernels: Sequence[Kernel]) -> list[str]:
+    steps = (each for kernel in kernels for each in statements(kernel.body))
+    used = dict.fromkeys(do.attr for do in steps if isinstance(do, Do) and do.op == "intrinsic")
+    arena = ["extern __shared__ __align__(16) unsigned char arena[];"] * any(each.shared_bytes for each in kernels)
+    return [*arena, *[GROUP] * bool(used), *(INTRINSICS[name] for name in used)]
+
+
 def print_module(kernels: Sequence[Kernel]) -> str:
     """Declarations, the kernels, and then any segments. It compiles as it is, or as its `separate_units`."""
     segments: list[_Function] = []
     subroutines, entries = list(_subroutines(kernels)), [_kernel(kernel, segments) for kernel in kernels]
-    header = [f"struct Arguments {{ long long word[{kernels[0].argument_count}]; }};"]
+    header = [f"struct Arguments {{ long long word[{kernels[0].argument_count}]; }};", *_intrinsics(kernels)]
     header += [f"{function.signature};" for function in subroutines + segments]
     groups = (segments[at : at + _SEGMENTS_PER_UNIT] for at in range(0, len(segments), _SEGMENTS_PER_UNIT))
     parts = ["\n".join(header), *("\n".join(map(str, part)) for part in (subroutines + entries, *groups))]

@@ -13,7 +13,7 @@ from kernfold.formula.dtypes import INT32, INT64, ITEMSIZE
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.pruning.groups import Groups
 from kernfold.runtime.pruning.host_sort import sort_by_key
-from kernfold.runtime.pruning.settings import Settings
+from kernfold.runtime.settings import Settings
 from kernfold.runtime.steps import Ready, Step
 from kernfold.schedule.arguments import ArgumentLayout, PrunedSizes
 from kernfold.schedule.blockable import blockable
@@ -91,7 +91,9 @@ class Pruner:
         self._rows, self._cols = groups.totals
         plain = launch.plan.schedule
         turns = blocks.turns if plain.registers and (blocks := blockable(problem)) else 0
-        plan = pruning_plan(body_of(problem), launch.machine, cost, self._rows, self._cols, self._width, turns)
+        plan = pruning_plan(
+            body_of(problem), launch.machine, cost, self._rows, self._cols, self._width, turns, launch.gain
+        )
         assert plan.schedule.tiling
         self._tiling = tiling = replace(plan.schedule.tiling, **groups.flags)
         self.schedule = replace(plan.schedule, tiling=tiling, batch_rank=plain.batch_rank, index_dtype=INT32)

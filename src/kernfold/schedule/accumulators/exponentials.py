@@ -20,7 +20,7 @@ from kernfold.schedule.task import Section
 _HEAVIEST_CHUNK: Final = 256.0
 
 
-def _weight(score: Value, shift: Value) -> Value:
+def weight_of(score: Value, shift: Value) -> Value:
     return score.builder.op("exp2", (score - shift) * LOG2_E)
 
 
@@ -38,7 +38,7 @@ class _ShiftedSum:
     ) -> tuple[Value, list[Value]]:
         """The sum of the weights, and each of them. `rescale` is given what older weights must be multiplied by."""
         shift = self.shift.get()
-        hoped = [_weight(score, shift) for score in scores]
+        hoped = [weight_of(score, shift) for score in scores]
         chunk_weight = Cell(sum(hoped[1:], hoped[0]))
         weights = [Cell(weight) for weight in hoped]
         too_heavy = ~(chunk_weight.get() <= _HEAVIEST_CHUNK)
@@ -48,11 +48,11 @@ class _ShiftedSum:
                 highest = highest.at_least(score)
             raised = too_heavy.where(highest.at_most(LARGEST[shift.dtype]), shift)
             self.shift.set(raised)
-            shrink = _weight(shift, raised)
+            shrink = weight_of(shift, raised)
             self.total.scale(shrink)
             if rescale:
                 rescale(shrink)
-            redone = [_weight(score, raised) for score in scores]
+            redone = [weight_of(score, raised) for score in scores]
             chunk_weight.set(sum(redone[1:], redone[0]))
             for cell, weight in zip(weights, redone, strict=True):
                 cell.set(weight)
@@ -100,7 +100,7 @@ class LogSumExpAccumulator(Accumulator):
         """Of the weights of a score, times a factor."""
         score = box.ranges[0][component]
         size = self.builder.once(
-            (self, component), lambda: _weight(box.value_of(score.high), self._totals[component].shift.get())
+            (self, component), lambda: weight_of(box.value_of(score.high), self._totals[component].shift.get())
         )
         if factor is None:
             return allowance.is_exceeded_by(box, size, box.doubt(score.unsure))
@@ -130,7 +130,7 @@ class LogSumExpAccumulator(Accumulator):
                 state.shift.set(state.shift.get().at_least(shifts.of(record).get(component)))
         for record in self.task.split_records(merge_unroll(2 * self.width)):
             for component, state in self._totals:
-                shrink = _weight(shifts.of(record).get(component), state.shift.get())
+                shrink = weight_of(shifts.of(record).get(component), state.shift.get())
                 state.total.add_products([(totals.of(record).get(component), shrink)])
                 state.total.settle()
         return shifts
@@ -177,6 +177,11 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         for component, (values,) in chunk.components(1):
             self.sums[component].add_products(zip(weights, values, strict=True), chunk.masks)
 
+    def resume(self, shift: Value, total: Value) -> None:
+        """Take the weights that were summed elsewhere as the first state."""
+        self._totals[0].shift.set(shift)
+        self._totals[0].total.add(total)
+
     def settle_total(self) -> None:
         super().settle()
 
@@ -203,7 +208,7 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         shifts = self._merge_shifted_sums()
         section = self.task.reserve(self.dtype, self._count)
         for record in self.task.split_records(merge_unroll(1 + self._count)):
-            shrink, slots = _weight(shifts.of(record).get(0), self._totals[0].shift.get()), section.of(record)
+            shrink, slots = weight_of(shifts.of(record).get(0), self._totals[0].shift.get()), section.of(record)
             for component, total in self.sums:
                 total.add_products([(slots.get(component), shrink)])
                 total.settle()

@@ -27,6 +27,10 @@ class ExtremumAccumulator(Accumulator):
         first = first.cast(self._index_dtype)
         self._bests = PerComponent(self.task, self.width, lambda cell: _Best(cell(worst), cell(first)))
 
+    def limit(self) -> Value:
+        """No worse value can win."""
+        return self._bests[0].value.get()
+
     def _may_win(self, best: _Best, value: Value, present: Value | None) -> Value:
         held = best.value.get()
         if self.task.prunes:

@@ -41,6 +41,7 @@ __all__ = [
     "Walk",
     "choose_pair_plan",
     "choose_plan",
+    "completed",
     "gpu_schedules",
     "gpu_workers",
 ]
@@ -49,14 +50,20 @@ __all__ = [
 _UNSHIFTED_SPAN: Final = 32 * BLOCK
 
 
+def completed(plan: Plan, problem: Problem, extent: Extent) -> Plan:
+    """With what any machine's schedule says of the sizes."""
+    batch_rank = len(merged_batch_axes(problem, extent).lengths)
+    schedule = replace(
+        plan.schedule, split=plan.splits > 1, batch_rank=batch_rank, index_dtype=index_dtype(extent.cols)
+    )
+    return plan._replace(schedule=schedule)
+
+
 def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:
     body = body_of(problem)
-    batch_axes = merged_batch_axes(problem, extent)
     sizes = (math.prod(extent.batch), extent.rows, extent.cols)
     plan = cpu_plan(problem, machine, *sizes) if isinstance(machine, VectorUnit) else gpu_plan(body, machine, *sizes)
-    schedule = replace(
-        plan.schedule, split=plan.splits > 1, batch_rank=len(batch_axes.lengths), index_dtype=index_dtype(extent.cols)
-    )
+    schedule = completed(plan, problem, extent).schedule
     if plan.span >= _UNSHIFTED_SPAN and body.unshifted and not schedule.registers:
         # Scaling a column pays only where a tile shares the work.
         prescaled = bool(schedule.tile and body.near_origin)

@@ -1,14 +1,16 @@
 """Plans for the GPU."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Final
 
 from kernfold.formula.dtypes import FLOAT64
+from kernfold.problem.problem import Extent
 from kernfold.problem.reductions import Sum
 from kernfold.schedule.body import Body, words
-from kernfold.schedule.plan.records import BLOCK, CHAIN, LONGEST_QUEUED_LIST, Multiprocessors, Plan, Schedule
+from kernfold.schedule.plan.records import BLOCK, CHAIN, LONGEST_QUEUED_LIST, Multiprocessors, Plan, Schedule, Walk
 from kernfold.schedule.plan.work import Work, ceil_div, largest_power_of_two, span_of
 
 WARP: Final = 32
@@ -29,10 +31,30 @@ _RESIDENT_LANES: Final = 2048
 _SCRATCH_BYTES: Final = 512 << 20
 # A task with more scratch memory than this leaves too few workers.
 _TASK_SCRATCH_BYTES: Final = 2 << 20
+# Of the tensor cores.
+_FIRST_ARCHITECTURE: Final = 80
+# Instructions of the direct path for all pairs: about 0.1 ms of an H100, which pays for packing and its launches.
+LEAST_WORK: Final = 2e9
+# Packing a point costs as much as summing it directly against so many others.
+LEAST_READS: Final = 96
 
 
 def gpu_work(body: Body) -> Work:
     return Work(body, exp_cost=30 if body.float_dtype == FLOAT64 else 1)
+
+
+def core_obstacle(body: Body, gpu: Multiprocessors, extent: Extent, walk: Walk | None) -> str:
+    """What rules out the tensor cores without a closer look at the formula, if anything does."""
+    if gpu.architecture < _FIRST_ARCHITECTURE:
+        return f"they need sm_{_FIRST_ARCHITECTURE} or newer"
+    if not body.has_vectors:
+        return "the formula is narrow"
+    if walk and walk.by_lists:
+        return "each row has its own list of columns"
+    pairs = extent.pairs if walk else extent.rows * extent.cols
+    is_read_often = pairs >= LEAST_READS * max(extent.rows, extent.cols)
+    is_large = math.prod(extent.batch) * pairs * gpu_work(body).per_pair > LEAST_WORK
+    return "" if is_large and is_read_often else "the call is too small to gain"
 
 
 def _tile(column_bytes: int, lanes: int, rows_per_lane: int) -> int:

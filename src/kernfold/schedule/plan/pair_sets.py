@@ -134,6 +134,12 @@ def choose_pair_plan(problem: Problem, extent: Extent, machine: Machine, outline
         plan = _cpu_plan(problem, machine, outline, batches, extent.pairs)
     else:
         plan = _gpu_plan(body, machine, outline, batches, extent.pairs)
+    return completed_pair_plan(plan, problem, extent, outline)
+
+
+def completed_pair_plan(plan: PairPlan, problem: Problem, extent: Extent, outline: Outline) -> PairPlan:
+    """With what any machine's plan says of the sizes."""
+    body, batches = body_of(problem), int(np.prod(extent.batch))
     span = max(plan.span, batches * _shortest_span(cpu_work(body), plan, outline, extent.pairs), BLOCK)
     largest_index = max(extent.cols, extent.rows, extent.pairs) if outline.walk.by_lists else extent.cols
     batch_rank = len(merged_batch_axes(problem, extent).lengths)

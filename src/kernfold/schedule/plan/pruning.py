@@ -91,11 +91,19 @@ def _gpu_schedule(body: Body, machine: Multiprocessors, rows: int) -> Schedule:
 
 
 def pruning_plan(
-    body: Body, machine: Machine, cost: float, rows: int, cols: int, coordinates: int, blocked_turns: int = 0
+    body: Body,
+    machine: Machine,
+    cost: float,
+    rows: int,
+    cols: int,
+    coordinates: int,
+    blocked_turns: int = 0,
+    gain: float = 1,
 ) -> PruningPlan:
     """`cost` is `plain_cost`. `rows` and `cols` count the points to sort.
 
     `blocked_turns` are those of the plain fold's blocked loops. A pruned fold has no such loops, and so is dearer.
+    So it is by the `gain` of the tensor cores.
     """
     if isinstance(machine, VectorUnit):
         schedule, per_pair, dearer = _cpu_schedule(body, machine), cpu_work(body).per_pair, _CPU_DEARER
@@ -104,7 +112,7 @@ def pruning_plan(
     else:
         schedule, per_pair = _gpu_schedule(body, machine, rows), gpu.gpu_work(body).per_pair
         idling = max(_BUSY_WARPS * machine.count * gpu.WARP_SCHEDULERS / ceil_div(rows, schedule.rows_per_task), 1)
-        dearer = _GPU_DEARER * idling
+        dearer = _GPU_DEARER * idling * gain
         preparation = (_GPU_PREPARATION[0] + _GPU_PREPARATION[1] * (rows + cols)) / _GPU_LEAST
     # In many dimensions, the nearest of a few columns is much further off than the nearest of all.
     samples = largest_power_of_two(int(_FEWEST_SAMPLES * math.sqrt(cost)), _MOST_SAMPLES) if coordinates > 4 else 0

@@ -25,6 +25,7 @@ class Multiprocessors:
     """A GPU."""
 
     count: int
+    architecture: int = 0  # its compute capability, such as 90
 
 
 Machine = VectorUnit | Multiprocessors
@@ -78,8 +79,16 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Cores:
+    """How a call uses the tensor cores."""
+
+    is_fast: bool  # with single products in 16 bits
+    resident: int  # tasks on a multiprocessor
+
+
+@dataclass(frozen=True)
 class Schedule:
-    """With the problem, all that the code depends on. It changes speed and the order of sums, and nothing else."""
+    """With the problem, all that the code depends on. It changes speed and rounding, and nothing else."""
 
     lanes: int
     rows_per_lane: int
@@ -99,6 +108,7 @@ class Schedule:
     walk: Walk | None = None  # None visits all pairs,
     tiling: Tiling | None = None  # or with this, those that matter
     gate: bool | None = None  # the kernels run only if a word in memory is this
+    cores: Cores | None = None
 
     @property
     def rows_per_task(self) -> int:

@@ -27,7 +27,7 @@ class _Task(PrunedTask):
     def __init__(self, problem: Problem, schedule: Schedule, library: Library) -> None:
         super().__init__(problem, schedule, library)
         b = self.builder
-        self.record, self._records = b.task(), self._batches * self.size("row_blocks")
+        self.record, self._records = b.task(), self.batches * self.size("row_blocks")
         batch, number = quotient_and_rest(self.record, self.size("row_blocks"))
         segment = self.segment_at(TASKS, number)
         (first_row, rows), (first_col, self._count) = (self.extent_of(axis, segment) for axis in (ROW, COL))

@@ -41,7 +41,7 @@ class _Task(PrunedTask):
         self.lane = number * schedule.lanes + b.lane().cast(INT64)
         self.row = self.point_at(ROW, self.sample(ROW, self.segment, self.lane))
         self.start, self.stop = b.const(0, INT64), self.size("samples")
-        self._enter_batch((number * 2 + 1) * self._batches / (2 * PROBE_TASKS))
+        self._enter_batch((number * 2 + 1) * self.batches / (2 * PROBE_TASKS))
 
     def pair_at(self, position: Value) -> Pair:
         return Pair(self.point_at(COL, self.sample(COL, self.segment, self.record * self.stop + position)), position)

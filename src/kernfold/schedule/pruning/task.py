@@ -48,7 +48,7 @@ class PrunedTask(Task):
 
     def total(self, axis: int) -> Value:
         """The positions of a side."""
-        return self.length(axis) * (self._batches if axis == ROW else self.size("col_batches"))
+        return self.length(axis) * (self.batches if axis == ROW else self.size("col_batches"))
 
     def batch_of_side(self, axis: int, batch: Value) -> Value:
         return batch if axis == ROW else batch.at_most(self.size("col_batches") - 1)

@@ -16,7 +16,7 @@ class DenseTask(Task):
         super().__init__(builder, problem, schedule, 1 if merging else schedule.rows_per_lane)
         b, self._merging = builder, merging
         row_blocks, self._splits, span = map(self._size, ("row_blocks", "splits", "span"))
-        self._groups = self._batches * row_blocks
+        self._groups = self.batches * row_blocks
         self._records = self._groups * (self._splits + 1) if schedule.split else self._groups
         self._group = self.record = b.task()
         self.start, self.stop = b.const(0, INT64), self.cols
@@ -31,7 +31,7 @@ class DenseTask(Task):
         batch, row_block = quotient_and_rest(self._group, row_blocks)
         row = row_block * schedule.rows_per_task + self._first_lane + b.lane().cast(INT64)
         self._is_row = row < self.rows
-        self.row = row.at_most(self.rows - 1)
+        self.row = self.row_position = row.at_most(self.rows - 1)
         self._enter_batch(batch)
 
     def pair_at(self, position: Value) -> Pair:

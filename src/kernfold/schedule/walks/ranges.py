@@ -22,7 +22,7 @@ class RangesTask(StageTask):
         self._ranges, self._window = bounds[:2], bounds[2:]
         position = self._first_row + builder.lane().cast(INT64)
         self._is_row = position < last_row
-        self._row_position = position = position.at_most(last_row - 1)
+        self.row_position = position = position.at_most(last_row - 1)
         self.row = self._table("row_order", position).gather() if self._walk.sorted_rows else position
         if self._walk.numbering is Numbering.ROWS:
             self._row_offset = self._table("offsets", position).gather()
@@ -45,6 +45,16 @@ class RangesTask(StageTask):
                 yield
                 self._steps = None
 
+    def whole_spans(self) -> Iterator[None]:
+        if not self._walk.banded:
+            return self.spans()
+        # The ranges of a band follow each other.
+        self.start, self.stop = self._window
+        return iter([None])
+
+    def band(self) -> tuple[Value, Value] | None:
+        return (self._size("lowest"), self._size("highest")) if self._walk.banded else None
+
     def pair_at(self, position: Value) -> Pair:
         column = self._table("col_order", position).gather() if self._walk.sorted_cols else position
         present = number = first_number = None
@@ -55,7 +65,7 @@ class RangesTask(StageTask):
             number = self._row_offset + (position + self._shift)
         elif self._walk.numbering is Numbering.COLUMNS:
             offset = self._table("offsets", position).gather() + self._shift
-            number, first_number = offset + self._row_position, offset + self._first_row
+            number, first_number = offset + self.row_position, offset + self._first_row
         return Pair(column, column, present.where(number, 0) if present and number else number, present, first_number)
 
     def has_pairs(self) -> Value:

@@ -15,11 +15,11 @@ class StageTask(Task):
         assert schedule.walk
         self._walk = schedule.walk
         # Batches run fastest, so that the longest tasks of all of them come first.
-        task, batch = quotient_and_rest(builder.task(), self._batches)
+        task, batch = quotient_and_rest(builder.task(), self.batches)
         self._number = self._size("first_task") + task
         saving, records = self._size("saving"), self._size("records")
         self._saves = task < saving
-        self._records, self._first_record = self._batches * records, batch * records
+        self._records, self._first_record = self.batches * records, batch * records
         own = self._saves.where(self._size("first_record"), self._size("spare_record") - saving) + task
         self.record = self._first_record + own
         self._enter_batch(batch)

@@ -39,6 +39,10 @@ class KMinAccumulator(Accumulator):
     def _every_list(self) -> Iterator[SortedList]:
         return (self._list(component) for component, _ in self._lists)
 
+    def limit(self) -> Value:
+        """No worse value can enter."""
+        return self._list(0).worst_held.get()
+
     def absorb(self, chunk: Chunk) -> None:
         for component, (values,) in chunk.components(0):
             self._list(component).absorb(values, chunk.pairs)

@@ -44,19 +44,19 @@ class SortedList:
     def __init__(self, shared: Shared, new_cell: NewCell) -> None:
         self.task, self.order, self.k, self._sections, self.scratch, nothing_held = shared
         self.builder = self.task.builder
-        self._worst_held = new_cell(nothing_held)
+        self.worst_held = new_cell(nothing_held)
         self._worst_column = new_cell(self.order.empty.column) if self.task.prunes else None
 
     def hold(self, worst: Entry) -> None:
         """Note the last entry."""
-        self._worst_held.set(self.order.value(worst))
+        self.worst_held.set(self.order.value(worst))
         if self._worst_column:
             self._worst_column.set(worst.column)
 
     def may_take(self, best: Value, first_column: Value) -> Value:
         """Whether a number no better than `best` may enter, from that column or a later one."""
         assert self._worst_column
-        loses_ties = best.equals(self._worst_held.get()) & (first_column > self._worst_column.get())
+        loses_ties = best.equals(self.worst_held.get()) & (first_column > self._worst_column.get())
         return self.may_enter(best) & ~loses_ties
 
     def clear(self) -> None:
@@ -83,7 +83,7 @@ class SortedList:
         return self.builder.loop(0, self.builder.const(self.k, INT64), unroll=unroll)
 
     def may_enter(self, value: Value, pair: Pair | None = None) -> Value:
-        may_enter = self.order.may_enter(value, self._worst_held.get())
+        may_enter = self.order.may_enter(value, self.worst_held.get())
         return may_enter & pair.present if pair and pair.present else may_enter
 
     def may_merge(self, entry: Entry) -> Value:

@@ -1,4 +1,4 @@
-"""Whether calls prune and how far, and what they may take over from each other."""
+"""Whether calls prune and how far, how precise they are, and what they may take over from each other."""
 
 import os
 from collections.abc import Hashable, Iterator
@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar, Token
 from functools import cache
 from numbers import Real
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, get_args
 
 import numpy as np
 
 Prune = bool | Literal["auto"]
+Precision = Literal["full", "fast", "direct"]
 
 _MOST_ORDERS: Final = 4
 
@@ -37,14 +38,15 @@ class Settings(NamedTuple):
 
     prune: Prune
     rtol: float = 0.0
+    precision: Precision = "full"
     memo: Memo | None = None
     findings: list[Any] | None = None
 
     def for_derivatives(self) -> "Settings":
-        return self if self.memo and self.memo.one_formula else Settings(self.prune, self.rtol, Memo(True))
+        return self if self.memo and self.memo.one_formula else Settings(*self[:3], Memo(True))
 
     def for_iteration(self) -> "Settings":
-        return Settings(self.prune, self.rtol, Memo(False))
+        return Settings(*self[:3], Memo(False))
 
 
 _chosen: ContextVar[Settings | None] = ContextVar("kernfold.pruning", default=None)
@@ -78,8 +80,8 @@ class Using:
         _chosen.reset(self._token)
 
 
-def changed(prune: object, rtol: object) -> Settings:
-    """The current settings, with those of the two that are not None."""
+def changed(prune: object, rtol: object, precision: Any = None) -> Settings:
+    """The current settings, with those of the three that are not None."""
     settings = current()
     if prune is not None:
         if not (isinstance(prune, bool | np.bool_) or (isinstance(prune, str) and prune == "auto")):
@@ -91,6 +93,10 @@ def changed(prune: object, rtol: object) -> Settings:
                 f"rtol must be a number from 0 to under 1, not {rtol!r}. It bounds what is skipped of a row's terms."
             )
         settings = settings._replace(rtol=float(rtol))
+    if precision is not None:
+        if not (isinstance(precision, str) and precision in get_args(Precision)):
+            raise ValueError(f"precision must be 'full', 'fast' or 'direct', not {precision!r}.")
+        settings = settings._replace(precision=precision)
     return settings
 
 
@@ -103,4 +109,15 @@ def pruning(prune: Prune | None = None, *, rtol: float | None = None) -> Iterato
     Derivatives keep the options of their forward pass.
     """
     with Using(changed(prune, rtol)):
+        yield
+
+
+@contextmanager
+def precision(precision: Precision) -> Iterator[None]:
+    """Within the block, reductions in this thread have this precision unless they name their own.
+
+    It says how wide formulas use a GPU's tensor cores: "full" within the accuracy contract, "fast" with single
+    products in 16 bits, and "direct" not at all. Derivatives keep the precision of their forward pass.
+    """
+    with Using(changed(None, None, precision)):
         yield

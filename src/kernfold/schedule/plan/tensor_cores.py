@@ -1,0 +1,119 @@
+"""Plans for the tensor cores."""
+
+import math
+from dataclasses import replace
+from typing import Final
+
+from kernfold.formula.dtypes import FLOAT64, INT32, LARGEST
+from kernfold.problem.problem import Extent, Problem
+from kernfold.schedule.body import body_of
+from kernfold.schedule.plan import completed, gpu
+from kernfold.schedule.plan.pair_sets import Outline, PairPlan, completed_pair_plan
+from kernfold.schedule.plan.records import BLOCK, Cores, Multiprocessors, Plan, Schedule
+from kernfold.schedule.plan.work import ceil_div
+from kernfold.schedule.tensor_cores.sheets import PADDING, Format
+from kernfold.schedule.tensor_cores.study import Study, study
+from kernfold.schedule.tensor_cores.tiling import LANES, tiling
+
+# The sheets may take so many times the memory of the operands and results, or else this much.
+_MOST_GROWTH: Final = 4
+_FREE_BYTES: Final = 64 << 20
+# In issue slots for one pair: a product of one component, and what else a contraction and a wide sum cost.
+_PRODUCT_COST: Final = 0.12
+_DOUBLE_PRODUCT_COST: Final = 0.6
+_CONTRACTION_COST: Final = 5
+_WIDE_SUM_COST: Final = 8
+# What a task does besides, as so many columns.
+_TASK_COLUMNS: Final = 256
+_SHORTEST_SPAN: Final = 512
+# A sum of differences is vouched for by its steps, of which it needs enough.
+_SHORTEST_SPAN_OF_DIFFERENCES: Final = 2048
+_LIGHT_REGISTERS: Final = 72
+_RESIDENT: Final = (2, 3)
+
+
+def pair_cost(found: Study) -> float:
+    cost = 0.0
+    for sweep in found.sweeps:
+        each = sweep.body.operations + sweep.body.exponentials + sweep.body.result_words + 0.0
+        for packed in sweep.contractions:
+            unit = {Format.DOUBLE: _DOUBLE_PRODUCT_COST, Format.SPLIT: 3 * _PRODUCT_COST}.get(
+                packed.format, _PRODUCT_COST
+            )
+            each += _CONTRACTION_COST + unit * packed.slabs * packed.format.slab
+        if wide := sweep.wide:
+            unit = (
+                _DOUBLE_PRODUCT_COST
+                if wide.term.weight.dtype == FLOAT64
+                else _PRODUCT_COST * (3, 5, 6)[wide.planes - 1]
+            )
+            each = (each + _WIDE_SUM_COST + unit * wide.panel) * wide.values.sections
+        cost += each
+    return cost
+
+
+def _fits_memory(problem: Problem, extent: Extent, found: Study) -> bool:
+    """Points are packed for each batch, even if all share them."""
+    arrays = [(extent.operand_batches[slot], problem.operands[slot]) for slot in problem.array_slots]
+    held = sum(math.prod([*batch, *map(extent.length, leaf.attr[1]), leaf.size]) for batch, leaf in arrays)
+    held += sum(math.prod(extent.shape_of(result)) for result in problem.results)
+    needed = found.sheets.total_bytes(math.prod(extent.batch), extent.rows, extent.cols)
+    return needed <= max(_MOST_GROWTH * held * (8 if body_of(problem).float_dtype == FLOAT64 else 4), _FREE_BYTES)
+
+
+def obstacle(problem: Problem, extent: Extent) -> str:
+    """Why a call that `gpu.core_obstacle` lets through does not go to the tensor cores, if it does not."""
+    if not ((found := study(problem, False)) and study(problem, True)):
+        return "the formula is not made of wide distances, dot products and weighted sums"
+    if extent.cols > LARGEST[INT32] or not _fits_memory(problem, extent, found):
+        return "packing the points would take too much memory"
+    return ""
+
+
+def _schedule(problem: Problem, found: Study, is_fast: bool) -> Schedule:
+    """Apart from `cores`, it is that of a task that sums directly."""
+    body = body_of(problem)
+    *_, single = gpu.gpu_schedules(body)
+    is_light = all(tiling(found, sweep).registers <= _LIGHT_REGISTERS for sweep in found.sweeps) and not found.selects
+    direct = replace(gpu.with_lanes(body, single, LANES), cores=Cores(is_fast, _RESIDENT[is_light]))
+    return replace(direct, tile=0, chunk=1) if found.selects else direct
+
+
+def _shortest_span(found: Study) -> int:
+    has_differences = any(sweep.wide and sweep.wide.centre for sweep in found.sweeps)
+    return _SHORTEST_SPAN_OF_DIFFERENCES if has_differences else _SHORTEST_SPAN
+
+
+def dense_plan(problem: Problem, extent: Extent, machine: Multiprocessors, is_fast: bool) -> Plan:
+    found, work = study(problem, is_fast), gpu.gpu_work(body_of(problem))
+    assert found
+    schedule, cols = _schedule(problem, found, is_fast), extent.cols
+    assert schedule.cores
+    batches, row_blocks, at_once = (
+        math.prod(extent.batch),
+        ceil_div(extent.rows, LANES),
+        machine.count * schedule.cores.resident,
+    )
+    most = min(work.most_splits(batches * row_blocks * LANES, cols), max(cols // _shortest_span(found), 1), 4 * at_once)
+
+    def timed(span: int) -> float:
+        # Each split fills a list of its own, by direct sums.
+        entries = max(work.list_length, found.selects) * (1 + math.log(span))
+        columns = span + _TASK_COLUMNS + 3 * entries * work.per_pair / pair_cost(found)
+        # Tasks drift apart, so the last ones never end together.
+        return columns * (ceil_div(batches * row_blocks * ceil_div(cols, span), at_once) + 0.25)
+
+    span = min((ceil_div(cols, splits * PADDING) * PADDING for splits in range(1, most + 1)), key=timed)
+    plan = Plan(schedule, batches, row_blocks, ceil_div(cols, span), span, int(span * pair_cost(found)))
+    return completed(plan, problem, extent)
+
+
+def ranges_plan(
+    problem: Problem, extent: Extent, machine: Multiprocessors, outline: Outline, is_fast: bool
+) -> PairPlan:
+    found = study(problem, is_fast)
+    assert found
+    schedule = replace(_schedule(problem, found, is_fast), walk=outline.walk, block=BLOCK)
+    steps = math.prod(extent.batch) * outline.steps(LANES)[0]
+    plan = PairPlan(schedule, max(steps // (4 * machine.count), 2 * _shortest_span(found)), int(pair_cost(found)))
+    return completed_pair_plan(plan, problem, extent, outline)

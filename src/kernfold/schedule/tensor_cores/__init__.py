@@ -1,0 +1,1 @@
+"""Wide formulas on a GPU's tensor cores. `docs/architecture.md` gives the method."""

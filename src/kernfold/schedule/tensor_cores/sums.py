@@ -1,0 +1,174 @@
+"""Sums, products and log-sum-exps. A task that cannot vouch for its results visits its columns again, directly."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Final, NamedTuple
+
+from kernfold.formula import node as graph
+from kernfold.formula.dtypes import BOOL, INT32, INT64
+from kernfold.formula.loops import Nest
+from kernfold.problem.problem import Problem
+from kernfold.schedule.accumulators import ACCUMULATORS
+from kernfold.schedule.accumulators.base import Accumulator, Chunk
+from kernfold.schedule.body import body_of, flat
+from kernfold.schedule.evaluate import Evaluator, Scope
+from kernfold.schedule.ir import Cell, Value
+from kernfold.schedule.nest import Folding
+from kernfold.schedule.task import Section, Task
+from kernfold.schedule.tensor_cores.safeguards import Safeguards
+from kernfold.schedule.tensor_cores.sheets import OWN, QUAD
+from kernfold.schedule.tensor_cores.study import Study, Sweep
+from kernfold.schedule.tensor_cores.tiling import tiling
+from kernfold.schedule.tensor_cores.warp import Step, Warp, flattened
+from kernfold.schedule.tensor_cores.wide import Handover, WideProduct
+
+# A warp waits for so many direct sums, and for one more in so many columns. Then its task gives up.
+_FREE_ROUNDS: Final = 32
+_COLUMNS_PER_ROUND: Final = 32
+
+
+class _QuadRecords(Task):
+    """To an accumulator, the lanes of a quad are splits of a row's columns. Their records lie in scratch memory."""
+
+    def __init__(self, task: Task, places: list[int], saving: tuple[Value, Value] | None = None) -> None:
+        vars(self).update(vars(task))
+        self._task, self._places, self._reserved, self._saving = task, places, 0, saving
+        self.record = task.builder.const(0, INT64)
+
+    def reserve(self, dtype: str, count: int) -> Section:
+        if self._reserved == len(self._places):
+            self._places.append(self._task.reserve_scratch(dtype, QUAD * count))
+        start = self._task.scratch(dtype, self._places[self._reserved]).start
+        self._reserved += 1
+        if self._saving:
+            member, owner = self._saving
+            start = start.advance(member * (count * self.own_rows) + (owner - self.builder.lane()))
+        return Section(start, count, self.own_rows)
+
+    def split_records(self, unroll: int = 1) -> Iterator[Value]:
+        return self.builder.loop(0, self.builder.const(QUAD, INT64))
+
+
+def _through(records: _QuadRecords, accumulator: Accumulator) -> Accumulator:
+    """It shares its state with `accumulator`."""
+    other = copy.copy(accumulator)
+    other.task = records
+    return other
+
+
+class _Results(NamedTuple):
+    """Where a sweep leaves them."""
+
+    narrow: dict[int, list[int]]
+    wide: Handover | None
+
+
+class _Pass:
+    """A sweep for some rows of each warp, and one panel."""
+
+    def __init__(self, warp: Warp, results: _Results, panel: Value, is_sound: Cell, is_fast: bool) -> None:
+        self._warp, self._results, self._is_sound = warp, results, is_sound
+        sweep, self._b = warp.sweep, warp.builder
+        self._safeguards = Safeguards(warp, is_fast) if sweep.contractions else None
+        reductions = sweep.body.reductions[: len(sweep.narrow)]
+        self._narrow = [[ACCUMULATORS[type(each)](view, each, 0, None) for each in reductions] for view in warp.rows]
+        self._wide = results.wide and WideProduct(warp, results.wide, panel, is_fast)
+
+    def _absorb(self, scopes: Sequence[Sequence[Scope]], cells: Sequence[Sequence[Sequence[Cell]]]) -> None:
+        """The cells take the weight of the wide sum at each pair, and any score."""
+        warp, sweep, narrow = self._warp, self._warp.sweep, len(self._warp.sweep.narrow)
+        for row, own in enumerate(scopes):
+            for scope, (*wanted,) in zip(own, cells[row], strict=True):
+                assert scope.pair
+                warp.evaluate(row, flat(sweep.body.fast[: narrow + len(wanted)]), scope)
+                for at, cell in enumerate(wanted):
+                    value, present = scope.known[sweep.formula(narrow + at)], scope.pair.present
+                    cell.set(present.where(value, -math.inf if at else 0) if present else value)
+            for accumulator, inputs in zip(self._narrow[row], sweep.body.fast, strict=False):
+                for start in range(0, len(own), OWN):
+                    accumulator.absorb(Chunk(Evaluator(warp.rows[row]), own[start : start + OWN], Nest(), inputs))
+
+    def _step(self, step: Step) -> None:
+        warp, b, sweep = self._warp, self._b, self._warp.sweep
+        scopes, columns = warp.scopes(step), warp.columns()
+        if self._safeguards:
+            self._safeguards.contract(step, scopes)
+        zeros = [b.const(0, sweep.wide.term.weight.dtype)] * (1 + sweep.wide.is_softmax) if sweep.wide else []
+        cells = [[[*map(Cell, zeros)] for _ in columns] for _ in scopes]
+
+        def copied(scope: Scope, present: Value | None = None) -> Scope:
+            assert scope.pair
+            return Scope(dict(scope.known), scope.pair._replace(present=present))
+
+        low, high = warp.window(warp.task.row, step.first)
+        is_edge = b.on_any_row(high - low < warp.tiling.step)
+        with b.when(~is_edge, is_rare=False):
+            self._absorb([[*map(copied, row)] for row in scopes], cells)
+        with b.when(is_edge):
+            ends = zip(warp.from_owners(low), warp.from_owners(high), scopes, strict=True)
+            masked = [[*map(copied, row, ((lo <= at) & (at < hi) for at in columns))] for lo, hi, row in ends]
+            self._absorb(masked, cells)
+        if self._wide:
+            weights = [[own[0].get() for own in row] for row in cells]
+            if sweep.wide and sweep.wide.is_softmax:
+                shares = self._wide.softmax_weights([[own[1].get() for own in row] for row in cells])
+                is_plain = sweep.formula(len(sweep.narrow)) is graph.const(1, zeros[0].dtype)
+                weights = (
+                    shares if is_plain else [[*map(Value.__mul__, *both)] for both in zip(shares, weights, strict=True)]
+                )
+            self._wide.absorb(step, weights)
+
+    def run(self) -> None:
+        warp, b, task, is_sound = self._warp, self._b, self._warp.task, self._is_sound
+        for first, buffer in warp.stages(lambda: b.leave_if(~b.on_all_rows(is_sound.get()))):
+            for step in warp.steps(first, buffer):
+                self._step(step)
+            for accumulator in flattened(self._narrow):
+                accumulator.settle()
+            if self._safeguards:
+                allowed = ((task.stop - task.start) / _COLUMNS_PER_ROUND).cast(INT32) + _FREE_ROUNDS
+                is_sound.set(is_sound.get() & (self._safeguards.rounds.get() <= allowed))
+        for owner, accumulators in zip(warp.owners, self._narrow, strict=True):
+            for places, accumulator in zip(self._results.narrow.values(), accumulators, strict=True):
+                _through(_QuadRecords(task, places, (warp.member, owner)), accumulator).save()
+        if self._wide:
+            is_sound.set(is_sound.get() & self._wide.finish())
+
+
+def _sweep(task: Task, study: Study, sweep: Sweep, is_sound: Cell, is_fast: bool) -> _Results:
+    b, shape = task.builder, tiling(study, sweep)
+    results = _Results({at: [] for at in sweep.narrow}, sweep.wide and Handover.reserved(task, sweep.wide))
+    task.shared_bytes = max(task.shared_bytes, shape.shared_bytes)
+    for panel in b.loop(0, sweep.wide.values.sections if sweep.wide else 1):
+        for half in b.loop(0, 2 // shape.row_tiles):
+            _Pass(Warp(task, study, sweep, shape, half, panel), results, panel, is_sound, is_fast).run()
+    return results
+
+
+def fold(task: Task, problem: Problem, study: Study, is_fast: bool) -> None:
+    b = task.builder
+    conditions = [
+        *filter(None, (body.may_be_fast for body in [body_of(problem), *(each.body for each in study.sweeps)]))
+    ]
+    is_sound = Cell(reduce(Value.__and__, Evaluator(task).values_of(conditions, Scope({})), b.const(True, BOOL)))
+    results = [_sweep(task, study, sweep, is_sound, is_fast) for sweep in study.sweeps]
+    are_sound = b.on_all_rows(is_sound.get())
+    retreats = b.argument(task.layout.table("retreats"), f"*{INT32}").advance(b.task())
+    retreats.store(0, (~are_sound).cast(INT32), b.lane().equals(0))
+    with b.when(are_sound, is_rare=False):
+        folding = Folding(task, problem, problem.reductions, merging=True)
+        for narrow, wide in results:
+            for at, places in narrow.items():
+                _through(_QuadRecords(task, places), folding.accumulators[at]).merge()
+            if wide:
+                wide.give(task, folding.accumulators[wide.wide.position])
+        folding.conclude()
+    with b.when(~are_sound):
+        task.record_bytes = 0
+        folding = Folding(task, problem, problem.reductions)
+        folding.visit_columns()
+        folding.conclude()
+    # The next task uses the same memory.
+    b.barrier()

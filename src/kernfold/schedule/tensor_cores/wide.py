@@ -1,0 +1,223 @@
+"""A wide sum as a product of weights and values. float32 goes in three bfloat16 parts, which have its whole range."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from itertools import product
+from typing import Final, NamedTuple
+
+from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, LARGEST
+from kernfold.formula.node import COL
+from kernfold.schedule.accumulators.base import Accumulator
+from kernfold.schedule.accumulators.exponentials import SoftmaxSumAccumulator, weight_of
+from kernfold.schedule.accumulators.sums import SumAccumulator
+from kernfold.schedule.compensated import CompensatedSum
+from kernfold.schedule.ir import GROUP_BYTES, Cell, Value, Variable
+from kernfold.schedule.task import Slots, Task
+from kernfold.schedule.tensor_cores.packing import Point, centred, over_quad, two_halves
+from kernfold.schedule.tensor_cores.sheets import GROUP, LIFT, SLAB_BYTES
+from kernfold.schedule.tensor_cores.study import PackedSum
+from kernfold.schedule.tensor_cores.warp import Grid, Step, Warp, flattened, load_group, multiplied
+
+# Steps whose products are added plainly before a compensated step.
+_PLAIN_STEPS: Final = 16
+# A score may exceed the shift by this before the shift is raised.
+_HEADROOM: Final = 4
+# A sum of differences is off by some 2 eps of `|row| * weights`. That may be so many times its absolute terms.
+_MOST_CANCELLATION: Final = 8
+_INTERLEAVED: Final = 4
+
+
+def _total(values: Sequence[Value]) -> Value:
+    return values[0] if len(values) == 1 else _total(values[: len(values) // 2]) + _total(values[len(values) // 2 :])
+
+
+class Handover(NamedTuple):
+    """Where the owner of a row finds its sums, and for a softmax its shift and its total after them."""
+
+    wide: PackedSum
+    place: int
+
+    @staticmethod
+    def reserved(task: Task, wide: PackedSum) -> "Handover":
+        return Handover(wide, task.reserve_scratch(wide.term.weight.dtype, wide.panel * wide.values.sections + 2))
+
+    def slots(self, task: Task) -> Slots:
+        return task.scratch(self.wide.term.weight.dtype, self.place)
+
+    def give(self, task: Task, accumulator: Accumulator) -> None:
+        assert isinstance(accumulator, SumAccumulator | SoftmaxSumAccumulator)
+        slots, (_, term, _, panel, _, values, _), b = self.slots(task), self.wide, task.builder
+        times = Point(task).product(tuple(each for each in term.factors if each.node.depends != COL))
+        if isinstance(accumulator, SoftmaxSumAccumulator):
+            accumulator.resume(*(slots.get(panel * values.sections + at) for at in (0, 1)))
+        for component, total in accumulator.sums:
+            total.add(
+                times(b.const(component, INT64) if isinstance(component, int) else component, slots.get(component))
+            )
+
+
+class _Stored(NamedTuple):
+    pointer: Value
+    offset: int
+
+    def get(self) -> Value:
+        return self.pointer.load(self.offset)
+
+    def set(self, value: Value) -> None:
+        self.pointer.store(self.offset, value)
+
+
+class _Differences:
+    """`sum(w * (x - y))` is `x * sum(w) - sum(w * y)`, step by step and about a centre. That may cancel.
+
+    The steps' absolute values add up to at most the absolute terms, and so show whether it did.
+    """
+
+    def __init__(self, warp: Warp, wide: PackedSum, components: Sequence[Value], lift: float) -> None:
+        assert wide.centre and wide.term.difference
+        centre, leaf, zero = (
+            warp.binder.at(wide.centre),
+            wide.term.difference.row,
+            warp.builder.const(0, wide.term.weight.dtype),
+        )
+        self._rows = [[centred(Point(view), leaf, centre, at) * lift for at in components] for view in warp.rows]
+        self._sizes = [[Cell(zero) for _ in components] for _ in warp.rows]
+        self._weights = [Cell(zero) for _ in warp.rows]
+
+    def weigh(self, weights: Grid) -> None:
+        self._totals = [over_quad(_total(row)) for row in weights]
+        for cell, row, total in zip(self._weights, weights, self._totals, strict=True):
+            # Where signs differ, the errors of the terms outweigh that of their sum, but mostly cancel too.
+            cell.set(_total([abs(each) for each in row]).fma(0.5, cell.get() + abs(total)))
+
+    def term(self, row: int, component: int, weighted: Value) -> Value:
+        term, size = self._rows[row][component].fma(self._totals[row], -weighted), self._sizes[row][component]
+        size.set(size.get() + abs(term))
+        return term
+
+    def are_sound(self) -> list[Value]:
+        shares = [over_quad(cell.get()) * (1 / (4.5 * _MOST_CANCELLATION)) for cell in self._weights]
+        return [
+            abs(own) * share <= size.get()
+            for row, sizes, share in zip(self._rows, self._sizes, shares, strict=True)
+            for own, size in zip(row, sizes, strict=True)
+        ]
+
+
+class WideProduct:
+    """One panel of the components, for the rows of a warp. What is settled of a sum lies where it is handed over."""
+
+    def __init__(self, warp: Warp, handover: Handover, panel: Value, is_fast: bool) -> None:
+        self._warp, self._wide, self._is_fast = warp, handover.wide, is_fast
+        b, wide, lanes = warp.builder, handover.wide, warp.task.own_rows
+        self._dtype, start = wide.term.weight.dtype, handover.slots(warp.task).start
+        self._lift, zero = LIFT if self._dtype == FLOAT32 else 1, b.const(0, self._dtype)
+        first, own = (
+            panel * wide.panel + warp.member * 2,
+            [8 * tile + at for tile in range(wide.panel // 8) for at in (0, 1)],
+        )
+        self._starts = [start.advance(owner) for owner in warp.owners]
+        self._settled = [[_Stored(each.advance(first * lanes), at * lanes) for at in own] for each in self._starts]
+        self._sums = [[self._new_sum(zero, stored) for stored in row] for row in self._settled]
+        self._steps = Cell(b.const(0, INT32))
+        self._differences = wide.centre and _Differences(warp, wide, [first + at for at in own], self._lift)
+        self._shifts = [Cell(b.const(-LARGEST[self._dtype], self._dtype)) for _ in warp.rows * wide.is_softmax]
+        self._totals = [CompensatedSum(zero) for _ in self._shifts]
+
+    @staticmethod
+    def _new_sum(zero: Value, stored: _Stored) -> CompensatedSum:
+        stored.set(zero)
+        cells: list[Variable] = [stored, Cell(zero)]
+        return CompensatedSum(zero, lambda _: cells.pop())
+
+    def softmax_weights(self, scores: Grid) -> Grid:
+        """A quad shares each shift."""
+        b = self._warp.builder
+        highest = [reduce(lambda held, score: b.op("floored", held, score), row) for row in scores]
+        too_high = (score - shift.get() > _HEADROOM for score, shift in zip(highest, self._shifts, strict=True))
+        with b.when(b.on_any_row(reduce(Value.__or__, too_high))):
+            for score, shift, total, sums in zip(highest, self._shifts, self._totals, self._sums, strict=True):
+                best = over_quad(score, Value.at_least).at_most(LARGEST[self._dtype])
+                raised = (best - shift.get() > _HEADROOM).where(best, shift.get())
+                shrink = weight_of(shift.get(), raised)
+                shift.set(raised)
+                for each in (total, *sums):
+                    each.scale(shrink)
+        weights = [
+            [weight_of(each, shift.get()) for each in row] for row, shift in zip(scores, self._shifts, strict=True)
+        ]
+        for total, row in zip(self._totals, weights, strict=True):
+            total.add(_total(row))
+            total.settle()
+        return weights
+
+    def _parts(self, weights: Sequence[Value]) -> Grid:
+        """The words of each bfloat16 part, largest first. Truncation makes three of them exact."""
+        if self._is_fast:
+            return [two_halves("bfloat16", [self._warp.builder.op("round_to_bfloat16", each) for each in weights])]
+        parts = [two_halves("bfloat16", weights)]
+        for _ in range(2):
+            weights = [each - (each.bits_as(INT32) & -0x10000).bits_as(FLOAT32) for each in weights]
+            parts.append(two_halves("bfloat16", weights))
+        return parts
+
+    def _products(self, weights: Grid) -> tuple[str, list[Grid], list[tuple[int, slice, int, int, slice]]]:
+        """The instruction; each row's parts; and for each product the part and words, then the group, plane and words."""
+        groups, planes = range(self._warp.tiling.groups), range(self._wide.planes)
+        if self._dtype == FLOAT64:
+            places = enumerate(product(groups, planes, (0, 1)))
+            order = [(0, slice(at, at + 1), group, plane, slice(odd, odd + 1)) for at, (group, plane, odd) in places]
+            return "product_float64", [[row] for row in weights], order
+        parts = [*map(self._parts, weights)]
+        # The small products go first. Those left out are under the last place.
+        pairs = sorted((each for each in product(range(len(parts[0])), planes) if sum(each) < 3), key=sum, reverse=True)
+        order = [
+            (part, slice(4 * group + at, 4 * group + at + 2), group, plane, slice(at, at + 2))
+            for (part, plane), group, at in product(pairs, groups, (0, 2))
+        ]
+        return "product_bfloat16", parts, order
+
+    def absorb(self, step: Step, weights: Grid) -> None:
+        warp, wide, b, differences = self._warp, self._wide, self._warp.builder, self._differences
+        weights = [[each * self._lift for each in row] for row in weights] if self._lift > 1 else weights
+        if differences:
+            differences.weigh(weights)
+        name, parts, order = self._products(weights)
+        own, tiles = warp.staged(step, wide.values).advance((b.lane() & 31) * GROUP_BYTES), range(wide.panel // 8)
+        at_once = _INTERLEAVED // warp.tiling.row_tiles
+        for some in (tiles[start : start + at_once] for start in tiles[::at_once]):
+            loaded = {
+                (group, plane, tile): load_group(
+                    own,
+                    group * GROUP * wide.values.point_bytes + (plane * wide.panel + tile * 8) * SLAB_BYTES,
+                    INT32 if self._dtype == FLOAT32 else FLOAT64,
+                )
+                for group, plane, tile in product(range(warp.tiling.groups), range(wide.planes), some)
+            }
+            chains = {key: [b.const(0, self._dtype)] * 4 for key in product(some, range(0, len(weights), 2))}
+            for (part, of_row, group, plane, of_value), (tile, row) in product(order, chains):
+                both = [each[part][of_row] for each in parts[row : row + 2]]
+                chains[tile, row] = multiplied(name, both, loaded[group, plane, tile][of_value], chains[tile, row])
+            for (tile, first_row), chain in chains.items():
+                for at, value in enumerate(chain):
+                    row, component = first_row + at // 2, 2 * tile + at % 2
+                    self._sums[row][component].add(differences.term(row, component, value) if differences else value)
+        self._steps.set(self._steps.get() + 1)
+        with b.when((self._steps.get() & (_PLAIN_STEPS - 1)).equals(0)):
+            for total in flattened(self._sums):
+                total.settle()
+
+    def finish(self) -> Value:
+        """Whether the sums can be trusted. The parts of an infinity are NaN, and so is a masked pair that has one."""
+        verdicts = self._differences.are_sound() if self._differences and not self._is_fast else []
+        for total, stored in zip(flattened(self._sums), flattened(self._settled), strict=True):
+            value = total.value()
+            verdicts.append(abs(value) < math.inf)
+            stored.set(value * self._lift**-2)
+        place, lanes = self._wide.panel * self._wide.values.sections, self._warp.task.own_rows
+        for start, shift, total in zip(self._starts, self._shifts, self._totals, strict=False):
+            is_first = self._warp.member.equals(0)
+            start.store(place * lanes, shift.get(), is_first)
+            start.store((place + 1) * lanes, over_quad(total.value()), is_first)
+        return reduce(Value.__and__, verdicts).cast(BOOL)

@@ -1,0 +1,78 @@
+"""A GPU on the host, for the logic of kernels that need tensor cores. It needs g++ and x86-64, and is very slow."""
+
+import ctypes
+import hashlib
+import platform
+import re
+import shutil
+import subprocess
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import numpy as np
+
+from kernfold.backends.cuda import driver
+from kernfold.backends.cuda.intrinsics import GROUP, INTRINSICS
+from kernfold.runtime import cuda_launch
+
+IS_AVAILABLE = bool(shutil.which("g++")) and platform.machine() == "x86_64"
+_HEADER = Path(__file__).with_name("machine.h")
+_RUN = "static void run_kernel() { ((void (*)(Arguments))kernel)(*(const Arguments*)parameter); }"
+_GUARD = 64
+
+
+def _for_the_host(source):
+    for text in [GROUP, *(text for name, text in INTRINSICS.items() if name not in ("from_lane", "lowest_bit"))]:
+        source = source.replace(text, "")
+
+    def call(match):
+        arguments = ", ".join(re.findall(r'"f"\(((?:[^()]|\([^()]*\))*)\)', match[3]))
+        return f"{match[2]} = {match[1].replace('.', '_')}({arguments});"
+
+    source = re.sub(r'asm\("([\w.]+) [^"]*" : "=f"\((\w+)\) : (.*)\);', call, source)
+    return "\n".join([_HEADER.read_text(), re.sub(r"extern __shared__.*", "", source), _RUN])
+
+
+class Device(AbstractContextManager):
+    """As `driver.Device`. Memory starts as NaN, and is checked for writes past its end."""
+
+    architecture, multiprocessors = 90, 2
+
+    def __init__(self, folder):
+        self._folder, self._memory = Path(folder), {}
+
+    def __exit__(self, *exception):
+        return None
+
+    def compiled(self, source, names, device):
+        source = _for_the_host(source)
+        path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
+        if not path.exists():
+            flags = ["-O1", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
+            subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", path], input=source, text=True, check=True)
+        library = ctypes.CDLL(path)
+        return [(library.launch, getattr(library, name)) for name in names]
+
+    def allow_shared(self, function, size):
+        assert size <= 99 << 10
+
+    def launch(self, function, blocks, threads, stream, parameter, shared=0):
+        launch, kernel = function
+        assert launch(kernel, blocks, threads, shared, parameter) == 0
+
+    def allocate(self, size):
+        block = np.full(size + _GUARD, 255, np.uint8)
+        self._memory[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def free(self, address):
+        assert (self._memory.pop(address)[-_GUARD:] == 255).all()
+
+    def upload(self, address, source, size, stream):
+        ctypes.memmove(address, source, size)
+
+    download = upload
+
+    def stand_in(self, monkeypatch):
+        monkeypatch.setattr(driver, "device", lambda ordinal: self)
+        monkeypatch.setattr(cuda_launch, "_compiled", self.compiled)
