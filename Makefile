@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-pruning bench-solves
+.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-pruning bench-solves bench-cores
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 .PRECIOUS: .venv-%/ready
@@ -32,6 +32,9 @@ bench-solves: .venv-bench/ready
 
 bench-pruning: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/pruning.py $(ARGS)
+
+bench-cores: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/tensor_cores.py $(ARGS)
 
 bench-pairs: .venv-test/ready
 	.venv-test/bin/python benchmarks/pair_sets.py $(ARGS)

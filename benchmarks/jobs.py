@@ -98,7 +98,8 @@ SHAPES = {
 class Job:
     """`must` and `aim` are targets for the peer's time over kernfold's."""
 
-    # A kernel's name, "kf.matern", "complex exponential", "dot product", "attention", "log-sum-exp", "k-NN" or "gradients".
+    # A kernel's name, "kf.matern", "complex exponential", "dot product", "attention", "log-sum-exp", "k-NN"
+    # or "gradients".
     work: str
     rows: int
     cols: int | None = None

@@ -102,8 +102,9 @@ def compare_workflows(device):
     print("| program | kernels | empty cache, s | full cache, s | added by a kernel, s |\n|---|--:|--:|--:|--:|")
     passed = []
     for test in re.findall(r"^def (test_\w+)", WORKFLOWS.read_text(), re.MULTILINE):
-        with tempfile.TemporaryDirectory() as folder:
-            cold, warm = (workflow_seconds(test, device, folder) for _ in range(2))
+        # A first run leaves the program's own imports in the system's caches.
+        with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as folder:
+            _, cold, warm = (workflow_seconds(test, device, each) for each in (first, folder, folder))
             kernels = len([*Path(folder).glob("*.kernel")])
         passed.append((each := (cold - warm) / kernels) <= MOST_SECONDS_A_KERNEL)
         name = test.removeprefix("test_").replace("_", " ")

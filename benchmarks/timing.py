@@ -11,13 +11,13 @@ import torch
 import kernfold as kf
 
 
-def median_seconds(call, device):
-    """Warm wall time of the whole call, synchronised, over at least 5 runs and 1 s. Also its results."""
+def median_seconds(call, device, at_least=1):
+    """Warm wall time of the whole call, synchronised, over 5 runs and so many seconds `at_least`. Also its results."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     results = call()
     wait()
     times = []
-    deadline = time.perf_counter() + 1
+    deadline = time.perf_counter() + at_least
     while len(times) < 5 or time.perf_counter() < deadline:
         start = time.perf_counter()
         call()

@@ -15,6 +15,7 @@ from kernfold.runtime.core_launch import CoreLaunch
 from kernfold.runtime.launch import Launch
 from kernfold.runtime.pruning.pruner import Pruner
 from kernfold.schedule.plan import gpu as gpu_plans
+from kernfold.schedule.plan import tensor_cores
 from kernfold.sparse import band
 
 
@@ -104,9 +105,18 @@ class Cores(NamedTuple):
 
 
 @pytest.fixture
-def cores(monkeypatch):
-    """Calls of any size go to the tensor cores: those of the GPU, or else emulated ones."""
-    found, visit, place_launch = Cores("cuda" if "cuda" in _devices() else "cpu", [], []), CoreLaunch._visit, Place.launch
+def cores(monkeypatch, request):
+    """Calls of any size go to the tensor cores: those of the GPU, or else emulated ones.
+
+    With the parameter "by warps", an sm_90 uses the instructions of other cards.
+    """
+    if getattr(request, "param", None) == "by warps":
+        monkeypatch.setattr(tensor_cores, "WARPGROUPS", None)
+    found, visit, place_launch = (
+        Cores("cuda" if "cuda" in _devices() else "cpu", [], []),
+        CoreLaunch._visit,
+        Place.launch,
+    )
     if found.device == "cpu":
         if not emulator.IS_AVAILABLE:
             pytest.skip("needs a GPU, or g++ on x86-64")

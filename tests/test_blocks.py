@@ -11,6 +11,7 @@ import kernfold as kf
 from kernfold.runtime import cpu_launch
 from kernfold.runtime.dispatch import launch_for
 from kernfold.schedule.blockable import blockable
+from kernfold.schedule.plan import VectorUnit
 from kernfold.schedule.plan import cpu as plans
 
 # Neither fills its last block.
@@ -43,6 +44,23 @@ def _pair_passes(launches):
 def assert_blocked(launches):
     passes = [launch for launch in _pair_passes(launches) if len(launch.problem.operands) > 1]
     assert passes and all(launch.plan.schedule.registers for launch in passes)
+
+
+@pytest.fixture(autouse=True)
+def _the_blocks_of_large_calls(monkeypatch):
+    monkeypatch.setattr(plans, "SMALL_CALL", 0)
+    launch_for.cache_clear()
+
+
+def test_a_small_call_takes_smaller_blocks_for_the_same_scores(monkeypatch, launches):
+    x, y = clouds(ROWS, COLS, 50, dtype=torch.float32)
+    wanted = lazy_sqdist(x, y).kmin(3, 1)
+    monkeypatch.undo()
+    launch_for.cache_clear()
+    assert_same_bits(lazy_sqdist(x, y).kmin(3, 1), wanted)
+    problem, extent = launches[0].problem, launches[0].extent
+    schedules = [plans.cpu_plan(problem, VectorUnit(64), 1, extent.rows, cols).schedule for cols in (COLS, 10**5)]
+    assert [each.rows_per_lane for each in schedules] == [2, 4]
 
 
 @pytest.fixture
@@ -186,7 +204,7 @@ def test_columns_are_computed_once_for_each_of_their_batches(launches):
     x, y, w = random(2, 3, ROWS, 20), random(3, COLS, 20, seed=1), random(20, seed=2) + 0.5
     got = SCORES["scaled points"](kf.rows(x), kf.cols(y), w).min(-1)
     assert_close(got, SCORES["scaled points"](*both_sides(x, y, False), w).amin(-1))
-    first, rest = launches
+    rest, first = launches
     assert (first.extent.batch, first.extent.rows, first.extent.cols) == ((3,), COLS, 1)
     assert not any(node.op == "div" for node in blockable(rest.problem).body.columns.nodes)
 

@@ -21,7 +21,8 @@ from kernfold.runtime import cpu_launch, cuda_launch
 from kernfold.runtime.routines import routine_kernel
 from kernfold.schedule.body import body_of
 from kernfold.schedule.neighbours import Search, Words
-from kernfold.schedule.plan import Multiprocessors, Role, choose_plan, gpu_schedules
+from kernfold.schedule.plan import Multiprocessors, Role, choose_plan, gpu_schedules, tensor_cores
+from kernfold.schedule.plan.gpu import core_obstacle
 from kernfold.schedule.plan.pair_sets import gpu_list_schedule, gpu_range_schedules
 from kernfold.schedule.plan.pruning import pruning_plan
 
@@ -103,6 +104,24 @@ def test_cuda_compiles_the_unshifted_log_sum_exp(dtype, launches):
     schedule = _schedule(launch, H100, 10**6, 10**6)
     assert schedule.unshifted and schedule.prescaled
     _compile_for_cuda(launch.problem, schedule, ARCHITECTURES[dtype == torch.float32 :: 2])
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("name", ["sum", "softmax", "kmin in memory"])
+def test_cuda_compiles_for_the_tensor_cores(name, architecture, dtype, launches):
+    x, y = clouds(5, 130, 20, dtype=dtype, grad=True)
+    REDUCTIONS[name](-lazy_sqdist(x, y) / 0.5, y).sum().backward()
+    instruction = "wgmma." if architecture == 90 and dtype == torch.float32 else "mma.sync"
+    for launch in launches[: 2 if name == "sum" else 1]:
+        extent, machine = launch.extent._replace(rows=10**5, cols=10**5), Multiprocessors(132, architecture)
+        assert not core_obstacle(body_of(launch.problem), machine, extent, None)
+        assert "sm_80" in core_obstacle(body_of(launch.problem), Multiprocessors(40, 75), extent, None)
+        assert "too small" in core_obstacle(body_of(launch.problem), machine, launch.extent, None)
+        schedule = tensor_cores.dense_plan(launch.problem, extent, machine, False).schedule
+        source = cuda_launch.generate(launch.problem, schedule)[1]
+        assert instruction in source and "cp.async" in source
+        assert nvrtc.compile_cubin(source, architecture).startswith(b"\x7fELF")
 
 
 def _pruned_schedules(launch, machine, rows):

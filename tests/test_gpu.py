@@ -7,7 +7,16 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from support import assert_close, assert_same_derivatives, clouds, dense_gauss, lazy_gauss, lazy_sqdist, run_python
+from support import (
+    assert_close,
+    assert_same_derivatives,
+    clouds,
+    dense_gauss,
+    dense_sqdist,
+    lazy_gauss,
+    lazy_sqdist,
+    run_python,
+)
 
 import kernfold as kf
 from kernfold.runtime.cuda_launch import CudaLaunch
@@ -51,6 +60,22 @@ def test_a_call_is_queued_on_the_current_stream_and_returns_at_once(gpu):
         assert not side.query()
     side.synchronize()
     assert torch.equal(got, want)
+
+
+def test_a_large_wide_call_takes_the_tensor_cores_without_waiting_and_repeats_itself(gpu, launches):
+    x, y = clouds(20_000, 30_000, 64, dtype=torch.float32, device=gpu, grad=True)
+
+    def call():
+        total = (-lazy_sqdist(x, y) / 8).exp().sum(1)
+        return [total, *torch.autograd.grad(total.sum(), [x, y]), lazy_sqdist(x, y).kmin(3, 1)[1]]
+
+    want = call()
+    assert len(launches) == 4 and all(launch.plan.schedule.cores for launch in launches)
+    assert_close(want[0][:20], (-dense_sqdist(x[:20], y) / 8).exp().sum(1), 1e-6)
+    torch.cuda._sleep(SLEEP_CYCLES)
+    got = call()
+    assert not torch.cuda.current_stream().query()
+    assert all(map(torch.equal, got, want))
 
 
 def _large(gpu, s):

@@ -20,6 +20,7 @@ import kernfold as kf
 from kernfold.keops.torch import LazyTensor
 
 SINGLE = {"dtype": torch.float32}
+on_all_cards = pytest.mark.parametrize("cores", ["as planned", "by warps"], indirect=True)
 
 
 def _formats(cores):
@@ -33,7 +34,9 @@ def _normal(*shape, seed, device, dtype=torch.float32):
 def _both(program, *points):
     """`program` takes a row, a column and what else is given. First on lazy arrays, then on dense float64."""
     x, y, *rest = points
-    return program(kf.rows(x), kf.cols(y), *rest), program(exact(x)[..., None, :], exact(y)[..., None, :, :], *map(exact, rest))
+    return program(kf.rows(x), kf.cols(y), *rest), program(
+        exact(x)[..., None, :], exact(y)[..., None, :, :], *map(exact, rest)
+    )
 
 
 def _d2(x, y):
@@ -42,6 +45,7 @@ def _d2(x, y):
 
 # Each is resident in registers or streamed, with a whole number of slabs or not.
 @pytest.mark.parametrize("width", [12, 64, 100, 301])
+@on_all_cards
 def test_a_gaussian_of_any_width(width, dtype, cores):
     x, y = clouds(133, 290, width, dtype=dtype, device=cores.device)
     b, t = random(290, dtype=dtype, device=cores.device) - 0.5, -8 / width * dense_sqdist(x, y)
@@ -58,6 +62,7 @@ FORMULAS = {
     "a polynomial": lambda x, y, w, b: (1 + (x * w * y).sum(-1) / 8) ** 3 @ b,
     "cosines": lambda x, y, w, b: ((x / x.norm(dim=-1, keepdim=True) * y).sum(-1) / y.norm(dim=-1)).softmax(1) @ b,
     "two slices": lambda x, y, w, b: ((-_d2(x[..., :16], y[..., :16])).exp() * (x[..., 16:] * y[..., 16:]).sum(-1)) @ b,
+    "narrow points, many columns": lambda x, y, w, b: (-_d2(x[..., :8], y[..., :8])).exp() @ b.repeat(1, 5),
     "a product": lambda x, y, w, b: (1 + _d2(x, y) / 2000).prod(1),
     "a cut-off": lambda x, y, w, b: ((_d2(x, y) < 6) * _d2(x, y)).sum(1),
 }
@@ -72,6 +77,7 @@ def test_formulas_and_reductions(name, cores):
 
 
 @pytest.mark.parametrize("columns", [12, 64, 150])
+@on_all_cards
 def test_many_columns_keep_the_digits_of_each(columns, dtype, cores):
     """Labels make some results 1e-20 of the others in their row."""
     x, y = clouds(40, 700, dtype=dtype, device=cores.device)
@@ -82,7 +88,10 @@ def test_many_columns_keep_the_digits_of_each(columns, dtype, cores):
 
 
 def test_a_long_sum_of_equal_terms_does_not_drift(cores):
-    x, y = torch.zeros(5, 3, device=cores.device), torch.ones(200_000 if cores.device == "cpu" else 10**7, 3).to(cores.device)
+    x, y = (
+        torch.zeros(5, 3, device=cores.device),
+        torch.ones(200_000 if cores.device == "cpu" else 10**7, 3).to(cores.device),
+    )
     b = torch.full((1, 12), 0.7, device=cores.device).repeat(len(y), 1)
     assert_close(((lazy_sqdist(x, y) / 7) @ b) / len(y), np.full((5, 12), 0.3), 4e-7)
     assert cores.retreats == [0]
@@ -90,7 +99,9 @@ def test_a_long_sum_of_equal_terms_does_not_drift(cores):
 
 @pytest.mark.parametrize("name", ["Gaussian", "Laplace, 20 columns", "attention", "log-sum-exp"])
 def test_gradients_take_the_same_path(name, dtype, cores):
-    x, y, v = (_normal(n, d, seed=n + d, device=cores.device, dtype=dtype) for n, d in ((530, 24), (600, 24), (600, 20)))
+    x, y, v = (
+        _normal(n, d, seed=n + d, device=cores.device, dtype=dtype) for n, d in ((530, 24), (600, 24), (600, 20))
+    )
     programs = {
         "Gaussian": lambda x, y, v: (-_d2(x, y) / 60).exp() @ v[:, 0],
         "Laplace, 20 columns": lambda x, y, v: (-_d2(x, y).sqrt() / 9).exp() @ v,
@@ -98,10 +109,23 @@ def test_gradients_take_the_same_path(name, dtype, cores):
         "log-sum-exp": lambda x, y, v: (v[:, 0] - _d2(x, y) / 60).logsumexp(1),
     }
     inputs = [each.requires_grad_() for each in (x, y, v)]
-    assert_same_derivatives(*_both(programs[name], *inputs), inputs, tolerance=1e-5 if dtype == torch.float32 else 1e-13)
+    assert_same_derivatives(
+        *_both(programs[name], *inputs), inputs, tolerance=1e-5 if dtype == torch.float32 else 1e-13
+    )
     assert len(cores.retreats) == 3 and max(cores.retreats) == 0
 
 
+def test_a_gradient_with_a_term_for_each_use_of_a_point(cores):
+    def program(x, y):
+        K = (-_d2(x[..., :14], y[..., :14]) / 40).exp() * (x[..., 14:] * y[..., 14:]).mean(-1)
+        return (K + (x * y.tanh()).mean(-1).sin()).sum(1)
+
+    inputs = [_normal(n, 70, seed=n, device=cores.device).requires_grad_() for n in (600, 610)]
+    assert_same_derivatives(*_both(program, *inputs), inputs, tolerance=1e-5)
+    assert [len(launch.study.sweeps) for launch in cores.launches] == [1, 3, 3] and cores.retreats == [0] * 3
+
+
+@on_all_cards
 def test_second_derivatives(cores):
     x, y = clouds(40, 50, 13, device=cores.device, grad=True)
     assert_same_derivatives(*_both(lambda x, y: (-_d2(x, y)).exp().sum(1), x, y), [x, y], order=2)
@@ -117,6 +141,7 @@ def test_a_component_in_which_all_neighbours_agree_has_no_gradient(cores):
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@on_all_cards
 def test_half_precision_is_multiplied_as_it_is(half, cores):
     q, k, v = (_normal(n, 48, seed=n, device=cores.device, dtype=half) for n in (70, 300, 301))
     scores = exact(q) @ exact(k).T / 7
@@ -145,7 +170,9 @@ def _pair_sets(device):
 @pytest.mark.parametrize("name", ["segments", "unsorted", "causal", "window", "blocks"])
 def test_pair_sets(name, pieces, cores):
     pairs, mask = dict(_pair_sets(cores.device))[name]
-    inputs = q, k, v = [_normal(n, 16, seed=s, device=cores.device).requires_grad_() for s, n in enumerate((330, 450, 450))]
+    inputs = q, k, v = [
+        _normal(n, 16, seed=s, device=cores.device).requires_grad_() for s, n in enumerate((330, 450, 450))
+    ]
     scores = (exact(q) @ exact(k).T / 4).masked_fill(~mask, -1e4)
     got = ((kf.rows(q) * kf.cols(k)).sum(-1) / 4).on(pairs).softmax(1) @ v
     assert_same_derivatives(got, (scores.softmax(1) * mask) @ exact(v), inputs, tolerance=2e-6)
@@ -166,8 +193,12 @@ def test_a_band_skips_the_columns_outside_it(cores):
     assert got.isfinite().all() and cores.retreats == [0]
 
 
+@on_all_cards
 def test_batches_broadcast(cores):
-    x, y, v = (_normal(*shape, seed=len(shape), device=cores.device) for shape in ((2, 3, 50, 20), (3, 140, 20), (2, 1, 140, 13)))
+    x, y, v = (
+        _normal(*shape, seed=len(shape), device=cores.device)
+        for shape in ((2, 3, 50, 20), (3, 140, 20), (2, 1, 140, 13))
+    )
     y = y + 100 * torch.arange(3, device=cores.device)[:, None, None]
     x = x + 100 * torch.arange(3, device=cores.device)[:, None, None]
     assert_close(*_both(lambda x, y, v: (-_d2(x, y) / 40).exp() @ v, x, y, v), 3e-6)
@@ -234,7 +265,10 @@ def test_single_pairs_keep_the_contract_where_the_instruction_truncates_most(kin
     x, y = clouds(512, 256, 128, device=cores.device, **SINGLE)
     if kind == "one large component":
         x[:, ::32], y[:, ::32] = 32 + x[:, ::32], 32 + y[:, ::32]
-    x, y = (each * 0.6 + (torch.arange(len(each), device=each.device)[:, None] % 2) * (kind == "two clusters") * 0.11 for each in (x, y))
+    x, y = (
+        each * 0.6 + (torch.arange(len(each), device=each.device)[:, None] % 2) * (kind == "two clusters") * 0.11
+        for each in (x, y)
+    )
     b = (torch.arange(256, device=cores.device) == 5).float()
     assert_within_contract((kf.rows(x) * kf.cols(y)).sum(-1) @ b, exact(x) @ exact(y[5:6]).T, 0)
     assert_within_contract(lazy_sqdist(x, y) @ b, dense_sqdist(x, y[5:6]), 0)
@@ -260,7 +294,10 @@ def test_special_values_come_out_as_in_dense_code(where, special, cores):
 
 def test_fast_precision_is_within_its_stated_error(cores):
     inputs = [_normal(n, 64, seed=n, device=cores.device).requires_grad_() for n in (130, 300, 301)]
-    for program in (lambda x, y, v: (-_d2(x, y) / 128).exp() @ v[:300], lambda x, y, v: ((x * y).sum(-1) / 8).softmax(1) @ v[:300]):
+    for program in (
+        lambda x, y, v: (-_d2(x, y) / 128).exp() @ v[:300],
+        lambda x, y, v: ((x * y).sum(-1) / 8).softmax(1) @ v[:300],
+    ):
         with kf.precision("fast"):
             got, want = _both(program, *inputs)
         found = [got, *torch.autograd.grad(got.square().sum(), inputs)]
@@ -272,7 +309,7 @@ def test_fast_precision_is_within_its_stated_error(cores):
 def test_the_option_and_the_explanation(cores):
     x, y = clouds(40, 100, 20, device=cores.device, **SINGLE)
     K = (-lazy_sqdist(x, y)).exp()
-    assert "a distance of 20 in two float16 parts; 0% of the tasks sum directly" in kf.explain(K, 1)
+    assert "a distance of 20 components in two float16 parts; 0% of the tasks sum directly" in kf.explain(K, 1)
     assert "float16, rounded" in kf.explain(K, 1, precision="fast")
     assert "no tensor cores, as they are turned off" in kf.explain(K, 1, precision="direct")
     assert "not made of wide distances" in kf.explain(abs(kf.rows(x) - kf.cols(y)).sum(-1), 1)
@@ -302,3 +339,53 @@ def test_a_pruned_call_may_fall_to_them(cores):
     for prune in (True, False):
         assert_close((-300 * lazy_sqdist(x, y)).exp().matmul(b, prune=prune), want)
     assert len(cores.launches) == 1
+
+
+def test_numpy_arrays_reach_them_too(cores):
+    x, y = (each.numpy() for each in clouds(40, 100, 20))
+    got = (-_d2(kf.rows(x) / 2, kf.cols(y) / 3)).exp().sum(1, device="cuda")
+    assert_close(got, np.exp(-_d2(x[:, None] / 2, y / 3)).sum(1))
+    assert cores.retreats == [0]
+
+
+CONTRACTIONS = [
+    lambda x, y: _d2(x, y) / x.shape[-1],
+    lambda x, y: (x * y).mean(-1),
+    lambda x, y: (x / 2 - y.tanh()).norm(dim=-1) / 8,
+    lambda x, y: _d2(x[..., :4], y[..., :4]),
+    lambda x, y: (x[..., 1:] * y[..., :-1] / 9).sum(-1) * x[..., 0],
+]
+FUNCTIONS = [lambda t: (-t).exp(), lambda t: 1 / (2 + t * t), lambda t: t.sin(), lambda t: t.relu() + 1, lambda t: t]
+REDUCTIONS = [
+    lambda K, v: K @ v,
+    lambda K, v: K.softmax(-1) @ v,
+    lambda K, v: K.logsumexp(-2),
+    lambda K, v: (K * K).mean(-1),
+]
+
+
+def _check_a_drawn_formula(seed, device):
+    draw = np.random.default_rng(seed)
+    m, n, width, columns = *draw.integers(2, 300, 2), draw.choice([13, 32, 47, 72, 160]), draw.choice([1, 4, 12, 70])
+    dtype, batch = draw.choice([torch.float32] * 3 + [torch.float64]), [2] * draw.integers(2)
+    shapes = [(*batch, m, width), (n, width), (*batch, n, columns)]
+    inputs = [
+        _normal(*each, seed=seed + at, device=device, dtype=dtype).requires_grad_() for at, each in enumerate(shapes)
+    ]
+    first, second, function, reduction = (
+        draw.choice(CONTRACTIONS[:3]),
+        *map(draw.choice, (CONTRACTIONS, FUNCTIONS, REDUCTIONS)),
+    )
+    got, want = _both(lambda x, y, v: reduction(function(first(x, y)) * (1 + second(x, y) / 9), v), *inputs)
+    weight = random(*want.shape) - 0.3
+    found, wanted = (
+        [each, *torch.autograd.grad(exact(each), inputs, weight, materialize_grads=True)] for each in (got, want)
+    )
+    for part, right in zip(found, wanted, strict=True):
+        assert (exact(part) - exact(right)).abs().max() <= 200 * torch.finfo(dtype).eps * right.abs().max().item()
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 60))])
+def test_drawn_formulas(seed, cores):
+    _check_a_drawn_formula(seed, cores.device)
+    assert cores.launches

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kernfold.backends.cuda import driver
-from kernfold.backends.cuda.intrinsics import GROUP, INTRINSICS
+from kernfold.backends.cuda import driver, intrinsics
 from kernfold.runtime import cuda_launch
 
 IS_AVAILABLE = bool(shutil.which("g++")) and platform.machine() == "x86_64"
@@ -21,16 +20,31 @@ _RUN = "static void run_kernel() { ((void (*)(Arguments))kernel)(*(const Argumen
 _GUARD = 64
 
 
-def _for_the_host(source):
-    for text in [GROUP, *(text for name, text in INTRINSICS.items() if name not in ("from_lane", "lowest_bit"))]:
-        source = source.replace(text, "")
+def _intrinsic(which):
+    """The header has most."""
+    if isinstance(which, str):
+        return intrinsics.INTRINSICS[which] if which in ("from_lane", "lowest_bit") else ""
+    each, products = which.columns // 2, [(at, offset) for at, own in enumerate(which.offsets) for offset in own]
+    calls = "".join(
+        f"warpgroup_product({which.kind == 'bfloat16':d}, start + {offset}, {each // 4}, "
+        f"rows + {4 * at}, d.at + {chain * each});"
+        for at, (chain, offset) in enumerate(products)
+    )
+    return (
+        f"template <class... T> auto {intrinsics.name_of(which)}(unsigned char* start, T... words) {{"
+        f"int rows[] = {{words...}}; Group<float, {each * len(which.offsets)}> d = {{}}; {calls} return d; }}"
+    )
 
+
+def _for_the_host(source):
     def call(match):
         arguments = ", ".join(re.findall(r'"f"\(((?:[^()]|\([^()]*\))*)\)', match[3]))
         return f"{match[2]} = {match[1].replace('.', '_')}({arguments});"
 
     source = re.sub(r'asm\("([\w.]+) [^"]*" : "=f"\((\w+)\) : (.*)\);', call, source)
-    return "\n".join([_HEADER.read_text(), re.sub(r"extern __shared__.*", "", source), _RUN])
+    return "\n".join(
+        [_HEADER.read_text(), re.sub(r"extern __shared__.*", "", source.replace(intrinsics.GROUP, "")), _RUN]
+    )
 
 
 class Device(AbstractContextManager):
@@ -76,3 +90,4 @@ class Device(AbstractContextManager):
     def stand_in(self, monkeypatch):
         monkeypatch.setattr(driver, "device", lambda ordinal: self)
         monkeypatch.setattr(cuda_launch, "_compiled", self.compiled)
+        monkeypatch.setattr(intrinsics, "source_of", _intrinsic)

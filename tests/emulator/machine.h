@@ -129,6 +129,23 @@ static Group<float, 4> product_of_halves(bool is_brain, Group<int, 6> words, Gro
 PRODUCT(product_float16, false)
 PRODUCT(product_bfloat16, true)
 
+static Group<int, 4> load_tile(const void* own) {
+  auto shown = meet(own, false);
+  Group<int, 4> words;
+  for (int at = 0; at < 4; at++) words.at[at] = as<int*>(shown[8 * at + threadIdx.x % 32 / 4])[threadIdx.x % 4];
+  return words;
+}
+
+__attribute__((noinline)) static void warpgroup_product(
+    bool is_brain, const unsigned char* columns, int tiles, const int* rows, float* sums) {
+  __syncthreads();
+  for (int tile = 0; tile < tiles; tile++) {
+    const int* own = (const int*)(columns + 512 * tile) + threadIdx.x % 32;
+    Group<float, 4>& some = ((Group<float, 4>*)sums)[tile];
+    some = product_of_halves(is_brain, {{rows[0], rows[1], rows[2], rows[3], own[0], own[32]}}, some);
+  }
+}
+
 static Group<double, 4> product_float64(double a0, double a1, double b, double c0, double c1, double c2, double c3) {
   auto shown = meet(Group<double, 3>{{a0, a1, b}}, false);
   Group<double, 4> sums = {{c0, c1, c2, c3}};

@@ -41,7 +41,7 @@ def _of_argument(user: Node, place: int, slack: Slack, may_vary: bool) -> Slack:
 
 
 def slacks(roots: Mapping[Node, Slack], values: Sequence[Node], may_vary: bool) -> list[Slack]:
-    """Those of some `values` under the `roots`, in machine arithmetic. Unless they `may_vary`, they suit all columns."""
+    """Those of `values` under `roots` in machine arithmetic. Unless they `may_vary`, they suit all columns."""
     order, above, found = graph.walk(roots), set(values), dict(roots)
     for node in order:
         if not above.isdisjoint(node.args):

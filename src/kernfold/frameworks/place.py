@@ -10,9 +10,9 @@ from kernfold.formula.dtypes import FLOAT64, INT64, WORKING
 from kernfold.formula.node import Axes, Shape
 from kernfold.frameworks.implicit import Implicit
 from kernfold.problem.problem import Extent, Problem
+from kernfold.runtime import settings
 from kernfold.runtime.dispatch import launch_for
 from kernfold.runtime.launch import Launch
-from kernfold.runtime import settings
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tools import HOST, Table, Tools
 

@@ -7,8 +7,8 @@ from kernfold.lazy import products, reduce
 from kernfold.lazy.array import Array, Axis, LazyArray, either_axis
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.operators import unwrap
-from kernfold.runtime.settings import Precision, Prune, Using, changed
 from kernfold.runtime.report import describe
+from kernfold.runtime.settings import Precision, Prune, Using, changed
 
 
 def explain(

@@ -10,11 +10,13 @@ from kernfold.formula import node as graph
 from kernfold.formula.dtypes import FLOATS
 from kernfold.formula.node import COL, PAIR, ROW, Node, apply
 from kernfold.problem.problem import Problem
-from kernfold.problem.reductions import FROM_A_MEAN, SoftmaxSum, Sum
+from kernfold.problem.reductions import FROM_A_MEAN, Reduction, SoftmaxSum, Sum
 
 # The fewest components that are worth a matrix product.
 NARROWEST: Final = 12
-_DEEPEST: Final = 16
+_DEEPEST: Final = 10
+_DEEPEST_SUM: Final = 5
+_MOST_SUMMANDS: Final = 4
 
 
 class Factor(NamedTuple):
@@ -54,8 +56,12 @@ class Contraction(NamedTuple):
 
 
 class WideSum(NamedTuple):
-    """A term that is a scalar `weight` times the vectors `factors`, and times any `difference`."""
+    """A term that is a scalar `weight` times the vectors `factors`, and times any `difference`.
 
+    It adds to `width` components of its reduction, from `start` on.
+    """
+
+    start: int
     width: int
     weight: Node
     factors: Factors
@@ -153,36 +159,58 @@ def contraction(node: Node) -> Contraction | None:
     return None
 
 
-def _wide_sum(term: Node, takes_differences: bool) -> WideSum | None:
+def _summands(node: Node, depth: int = 0) -> list[tuple[int, Node]]:
+    """Terms that add up to the node, each with its first component. A gradient has one for each use of a point."""
+    node = _bare(node)
+    if depth > _DEEPEST_SUM or _factors(node, node.size):
+        return [(0, node)]
+    if node.op == "pad" and len(node.shape) == 1 and node.attr[0][1] == 1:
+        return [(node.attr[0][0] + start, each) for start, each in _summands(node.args[0], depth + 1)]
+    if node.op == "add" and all(_bare(arg).size == node.size for arg in node.args):
+        return [each for arg in node.args for each in _summands(arg, depth + 1)]
+    if node.op == "mul":
+        for whole, factor in (node.args, node.args[::-1]):
+            parts = _summands(whole, depth + 1)
+            if len(parts) > 1 and all(factor.size == 1 or each.shape == factor.shape for _, each in parts):
+                return [(start, each * factor) for start, each in parts]
+    return [(0, node)]
+
+
+def _wide_sum(start: int, term: Node, takes_differences: bool) -> WideSum | None:
     factors = _factors(term, term.size) if term.dtype in FLOATS else None
     if not (factors and (parted := _parted(_vectors(factors)))):
         return None
     (differences, vectors), weight = parted, _weight(factors, term.dtype)
     has_columns = any(node.depends == COL for node, _ in vectors)
     if not differences:
-        return WideSum(term.size, weight, vectors) if has_columns else None
+        return WideSum(start, term.size, weight, vectors) if has_columns else None
     if len(differences) > 1 or has_columns or not takes_differences:
         return None
     difference, sign = _oriented(differences[0])
-    return WideSum(term.size, weight, (*vectors, Factor(graph.const(sign, term.dtype))), difference)
+    return WideSum(start, term.size, weight, (*vectors, Factor(graph.const(sign, term.dtype))), difference)
 
 
 class MatrixForm(NamedTuple):
-    """`wide_sums` has an entry for each reduction, which is None if that is no such sum."""
+    """`wide_sums` has the terms of each reduction, or none if it is not made of such sums."""
 
     contractions: tuple[Contraction, ...]
-    wide_sums: tuple[WideSum | None, ...]
+    wide_sums: tuple[tuple[WideSum, ...], ...]
+
+
+def _wide_sums(reduction: Reduction) -> tuple[WideSum, ...]:
+    kind = type(reduction)
+    term = reduction.formulas[kind is SoftmaxSum]
+    if kind not in (Sum, SoftmaxSum) or term.size < NARROWEST:
+        return ()
+    summands = _summands(term) if kind is Sum else [(0, term)]
+    found = tuple(filter(None, (_wide_sum(*each, takes_differences=kind is Sum) for each in summands)))
+    return found if len(found) == len(summands) <= _MOST_SUMMANDS else ()
 
 
 @lru_cache(maxsize=256)
 def matrix_form(problem: Problem) -> MatrixForm | None:
     """None if the problem has no such part. The vectors of a point must be operands, as `hoisting` makes them."""
-    wide_sums = []
-    for reduction in problem.reductions:
-        kind = type(reduction)
-        term = reduction.formulas[kind is SoftmaxSum]
-        is_wide = kind in (Sum, SoftmaxSum) and term.size >= NARROWEST
-        wide_sums.append(_wide_sum(term, kind is Sum) if is_wide else None)
+    wide_sums = tuple(map(_wide_sums, problem.reductions))
     nodes = graph.walk(formula for reduction in problem.reductions for formula in reduction.formulas)
     contractions = tuple(filter(None, map(contraction, nodes)))
-    return MatrixForm(contractions, tuple(wide_sums)) if contractions or any(wide_sums) else None
+    return MatrixForm(contractions, wide_sums) if contractions or any(wide_sums) else None

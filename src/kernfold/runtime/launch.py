@@ -12,8 +12,8 @@ import numpy as np
 
 from kernfold.problem.hoisting import Hoisting
 from kernfold.problem.problem import Extent, Problem
-from kernfold.runtime.memory import Memory
 from kernfold.runtime import settings
+from kernfold.runtime.memory import Memory
 from kernfold.runtime.steps import Ready, Route, Step, dense_steps, staged_steps
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.body import body_of

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from kernfold.runtime import settings
 from kernfold.runtime.launch import Launch
 from kernfold.runtime.memory import Memory
-from kernfold.runtime import settings
 from kernfold.schedule.blockable import blockable
 from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import Plan
@@ -69,14 +69,14 @@ def _cores(launch: Launch, operands: Sequence[Any], memory: Memory) -> dict[str,
     assert isinstance(launch, CoreLaunch)
     study, findings = launch.study, list[Any]()
     parts = [
-        f"a {'distance' if each.contraction.difference else 'dot product'} of {each.contraction.width:,} in {each.format.words}"
-        for each in study.contractions
+        f"a {'distance' if each.difference else 'dot product'} of {each.width:,} components in {form.words}"
+        for each, form, *_ in study.contractions
     ]
-    parts += [f"a sum of {sweep.wide.term.width:,} components" for sweep in study.sweeps if sweep.wide]
+    parts += [f"a sum of {sweep.wide.term.width:,} columns" for sweep in study.sweeps if sweep.wide]
     with settings.Using(settings.current()._replace(prune=False, findings=findings)):
         launch.run(operands, memory)
     outcome = f"{findings[0]:.0%} of the tasks sum directly instead" if findings else "candidates are summed directly"
-    shape = tiling(study, study.sweeps[0])
+    shape = tiling(study, study.sweeps[0], launch.plan.schedule)
     return {
         "tiles": f"{launch.plan.schedule.lanes} rows; a warp takes {8 * shape.rows} rows x {shape.step} columns a step",
         "cores": f"tensor cores take {' and '.join(parts)}; {outcome}",

@@ -94,7 +94,7 @@ def changed(prune: object, rtol: object, precision: Any = None) -> Settings:
             )
         settings = settings._replace(rtol=float(rtol))
     if precision is not None:
-        if not (isinstance(precision, str) and precision in get_args(Precision)):
+        if not any(isinstance(precision, str) and precision == each for each in get_args(Precision)):
             raise ValueError(f"precision must be 'full', 'fast' or 'direct', not {precision!r}.")
         settings = settings._replace(precision=precision)
     return settings

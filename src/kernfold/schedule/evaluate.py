@@ -121,7 +121,7 @@ class Evaluator:
             return point.gather(component) if task.schedule.walk else point.load(component, never_written=bool(args))
         base, ahead = self._phases[args[0].ref] if args else (None, 0)
         group, member = divmod(component + ahead, GROUP_BYTES // ITEMSIZE[node.dtype])
-        key = (slot, axes, scope.pair and scope.pair.entry.ref, base and base.ref, group)
+        key = (slot, axes, ROW in axes and task.row.ref, scope.pair and scope.pair.entry.ref, base and base.ref, group)
         first = component + ahead - member
         members = self._builder.once(key, lambda: (point.advance(base) if base else point).gather_group(first))
         return members[int(member)]

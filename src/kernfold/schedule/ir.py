@@ -90,6 +90,17 @@ class Subroutine(NamedTuple):
     body: list[Statement]
 
 
+class WarpgroupChains(NamedTuple):
+    """An intrinsic: sums of products of 64 rows by so many `columns`, in the 16-bit type `kind`.
+
+    It takes a pointer into the arena, then 4 words of rows for each product, whose columns lie `offsets` further on.
+    """
+
+    kind: str
+    columns: int
+    offsets: tuple[tuple[int, ...], ...]
+
+
 def statements(body: list[Statement]) -> Iterator[Statement]:
     """Every statement, nested ones included."""
     for statement in body:
@@ -346,11 +357,11 @@ class Builder:
         """A pointer to as many bytes of such memory as the kernel asks for at its launch."""
         return self.define("arena", (), "*uint8")
 
-    def intrinsic(self, name: str, dtype: str, *args: Value) -> Value:
+    def intrinsic(self, name: str | WarpgroupChains, dtype: str, *args: Value) -> Value:
         """A call of one of `backends.cuda.intrinsics`."""
         return self.define("intrinsic", args, dtype, attr=name, varying=True)
 
-    def intrinsic_group(self, name: str, dtype: str, count: int, *args: Value) -> list[Value]:
+    def intrinsic_group(self, name: str | WarpgroupChains, dtype: str, count: int, *args: Value) -> list[Value]:
         """A call of one that has several results."""
         group = self.intrinsic(name, dtype, *args)
         return [self.define("part", (group,), dtype, attr=at) for at in range(count)]

@@ -1,6 +1,9 @@
 """The device functions behind `Builder.intrinsic`. The products and the copies need sm_80 or newer."""
 
+import zlib
 from typing import Final
+
+from kernfold.schedule.ir import WarpgroupChains
 
 GROUP: Final = "template <class T, int N> struct __align__(16) Group { T at[N]; };"
 
@@ -44,7 +47,20 @@ INTRINSICS: Final = {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
       :: "r"((unsigned)__cvta_generic_to_shared(shared)), "l"(source) : "memory");
 }}""",
-    "await_copies": f'{_INLINE} void await_copies() {{ asm volatile("cp.async.wait_all;" ::: "memory"); }}',
+    # A warpgroup's products see only the writes that a fence has passed on.
+    "await_copies": f"""{_INLINE} void await_copies() {{
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#if __CUDA_ARCH__ == 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}}""",
+    "load_tile": f"""{_INLINE} Group<int, 4> load_tile(const void* shared) {{
+  Group<int, 4> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{%0, %1, %2, %3}}, [%4];"
+      : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+      : "r"((unsigned)__cvta_generic_to_shared(shared)) : "memory");
+  return words;
+}}""",
     "two_float16": f"""{_INLINE} int two_float16(float low, float high) {{
   int both;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
@@ -65,3 +81,41 @@ INTRINSICS: Final = {
 }}""",
     "lowest_bit": f"{_INLINE} int lowest_bit(long long bits) {{ return __ffsll(bits) - 1; }}",
 }
+
+
+def name_of(intrinsic: str | WarpgroupChains) -> str:
+    return intrinsic if isinstance(intrinsic, str) else f"chains_{zlib.crc32(repr(intrinsic).encode()):x}"
+
+
+def _warpgroup_chains(chains: WarpgroupChains) -> str:
+    """One statement, so that the compiler touches no register while the products are under way. It needs sm_90a."""
+    ptx_type, each = {"float16": "f16", "bfloat16": "bf16"}[chains.kind], chains.columns // 2
+    products = [(number, at > 0, offset) for number, own in enumerate(chains.offsets) for at, offset in enumerate(own)]
+    results, words = each * len(chains.offsets), 4 * len(products)
+
+    def operands(first: int, count: int) -> str:
+        return "{" + ", ".join(f"%{at}" for at in range(first, first + count)) + "}"
+
+    lines = ["wgmma.fence.sync.aligned;"]
+    for at, (number, adds, _) in enumerate(products):
+        shape = f"m64n{chains.columns}k16.f32.{ptx_type}.{ptx_type}"
+        sums, rows, columns = operands(number * each, each), operands(results + 4 * at, 4), results + words + at
+        lines.append(f"wgmma.mma_async.sync.aligned.{shape} {sums}, {rows}, %{columns}, {adds:d}, 1, 1, 0;")
+    lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
+    outputs = ", ".join(f'"=f"(d.at[{at}])' for at in range(results))
+    inputs = [f'"r"(a{at})' for at in range(words)] + [f'"l"(steps | (start + {each[2] // 16}))' for each in products]
+    parameters, text = "".join(f", int a{at}" for at in range(words)), "\n      ".join(f'"{line}"' for line in lines)
+    return f"""{_INLINE} Group<float, {results}> {name_of(chains)}(const void* shared{parameters}) {{
+  Group<float, {results}> d;
+  // In units of 16 bytes: where the columns start, the step to their next 8 components, and that to the next tile.
+  unsigned start = (unsigned)__cvta_generic_to_shared(shared) / 16 | 8 << 16;
+  const unsigned long long steps = 32ULL << 32;
+  asm volatile({text}
+      : {outputs}
+      : {", ".join(inputs)} : "memory");
+  return d;
+}}"""
+
+
+def source_of(intrinsic: str | WarpgroupChains) -> str:
+    return INTRINSICS[intrinsic] if isinstance(intrinsic, str) else _warpgroup_chains(intrinsic)

@@ -48,7 +48,9 @@ def compile_cubin(source: str, architecture: int, options: Sequence[str] = OPTIO
         )
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernfold.cu", 0, [], []))
     try:
-        flags = [flag.encode() for flag in (f"--gpu-architecture=sm_{architecture}", *options)]
+        # Only a target for that very chip has these instructions.
+        target = f"sm_{architecture}{'a' * ('wgmma.' in source)}"
+        flags = [flag.encode() for flag in (f"--gpu-architecture={target}", *options)]
         if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             _checked(nvrtc.nvrtcGetProgramLog(program, log))

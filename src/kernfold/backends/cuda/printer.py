@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
-from kernfold.backends.cuda.intrinsics import GROUP, INTRINSICS
+from kernfold.backends.cuda import intrinsics
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE
 from kernfold.schedule.ir import GROUP_BYTES, Do, Kernel, Loop, Ref, Statement, When, defined_in, statements
 
@@ -108,7 +108,7 @@ def _expression(do: Do, dtype: str) -> str:
 def _operation(do: Do) -> str:
     args = [_name(arg) for arg in do.args]
     if do.op == "intrinsic":
-        return f"{f'auto {do.result.name} = ' if do.result else ''}{do.attr}({', '.join(args)});"
+        return f"{f'auto {do.result.name} = ' if do.result else ''}{intrinsics.name_of(do.attr)}({', '.join(args)});"
     if do.result is None:
         if do.op in ("store", "store_lanes"):
             offset = do.attr if do.op == "store" else f"threadIdx.x + {do.attr}"
@@ -212,7 +212,7 @@ def _intrinsics(kernels: Sequence[Kernel]) -> list[str]:
     steps = (each for kernel in kernels for each in statements(kernel.body))
     used = dict.fromkeys(do.attr for do in steps if isinstance(do, Do) and do.op == "intrinsic")
     arena = ["extern __shared__ __align__(16) unsigned char arena[];"] * any(each.shared_bytes for each in kernels)
-    return [*arena, *[GROUP] * bool(used), *(INTRINSICS[name] for name in used)]
+    return [*arena, *[intrinsics.GROUP] * bool(used), *map(intrinsics.source_of, used)]
 
 
 def print_module(kernels: Sequence[Kernel]) -> str:

@@ -124,6 +124,12 @@ class PerComponent(Generic[State]):
         banks = iter(self._banks)
         return self._create(lambda _: _ScratchCell(next(banks), component))
 
+    def some(self, start: int, count: int) -> Iterator[tuple[Component, State]]:
+        """Those from `start` on, each with its number among them."""
+        b = self._task.builder
+        numbers = b.loop(0, b.const(count, INT64)) if self._unrolled is None else range(count)
+        return ((number, self[number + start]) for number in numbers)
+
     def __iter__(self) -> Iterator[tuple[Component, State]]:
         return ((component, self[component]) for component in self._components())
 

@@ -1,5 +1,6 @@
 """Plans for the CPU."""
 
+from dataclasses import replace
 from typing import Final
 
 from kernfold.formula.dtypes import ITEMSIZE
@@ -19,6 +20,8 @@ _TASKS: Final = 256
 # A blocked task starts by turning its rows round, which takes as long as some 20 columns.
 _BLOCKED_SPAN: Final = 1024
 _ENOUGH_BLOCKS: Final = 16
+# In operations: a millisecond or two. Such a call takes smaller blocks, which compile in half the time.
+SMALL_CALL: Final = 200_000_000
 # Lanes over rows, beyond which one row a lane is faster.
 _MOST_IDLING: Final = 1.25
 LONGEST_REGISTER_LIST: Final = 16
@@ -79,6 +82,8 @@ def cpu_span(work: Work, schedule: Schedule, steps: int, longest: int) -> int:
 def cpu_plan(problem: Problem, unit: VectorUnit, batches: int, rows: int, cols: int) -> Plan:
     work = cpu_work(body_of(problem))
     schedule = shared_columns_schedule(problem, work, unit, rows)
+    if schedule.registers and schedule.rows_per_lane > 2 and batches * rows * cols * work.per_pair < SMALL_CALL:
+        schedule = replace(schedule, rows_per_lane=2, registers=8)
     lanes, copies = schedule.lanes, schedule.rows_per_lane
     row_blocks = ceil_div(rows, lanes * copies)
     groups = batches * row_blocks

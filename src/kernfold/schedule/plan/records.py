@@ -83,6 +83,7 @@ class Cores:
     """How a call uses the tensor cores."""
 
     is_fast: bool  # with single products in 16 bits
+    has_warpgroups: bool  # of 4 warps that multiply together, as on sm_90
     resident: int  # tasks on a multiprocessor
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import Final
 
 from kernfold.formula.dtypes import FLOAT64, INT32, LARGEST
@@ -13,8 +14,11 @@ from kernfold.schedule.plan.records import BLOCK, Cores, Multiprocessors, Plan, 
 from kernfold.schedule.plan.work import ceil_div
 from kernfold.schedule.tensor_cores.sheets import PADDING, Format
 from kernfold.schedule.tensor_cores.study import Study, study
-from kernfold.schedule.tensor_cores.tiling import LANES, tiling
+from kernfold.schedule.tensor_cores.tiling import tiling
 
+LANES: Final = 128
+# The architecture that has them.
+WARPGROUPS: Final = 90
 # The sheets may take so many times the memory of the operands and results, or else this much.
 _MOST_GROWTH: Final = 4
 _FREE_BYTES: Final = 64 << 20
@@ -25,10 +29,11 @@ _CONTRACTION_COST: Final = 5
 _WIDE_SUM_COST: Final = 8
 # What a task does besides, as so many columns.
 _TASK_COLUMNS: Final = 256
+_MOST_WAVES: Final = 32
 _SHORTEST_SPAN: Final = 512
 # A sum of differences is vouched for by its steps, of which it needs enough.
 _SHORTEST_SPAN_OF_DIFFERENCES: Final = 2048
-_LIGHT_REGISTERS: Final = 72
+_LIGHT_REGISTERS: Final = 120
 _RESIDENT: Final = (2, 3)
 
 
@@ -70,13 +75,18 @@ def obstacle(problem: Problem, extent: Extent) -> str:
     return ""
 
 
-def _schedule(problem: Problem, found: Study, is_fast: bool) -> Schedule:
+@lru_cache(maxsize=256)
+def _schedule(problem: Problem, machine: Multiprocessors, is_fast: bool) -> Schedule:
     """Apart from `cores`, it is that of a task that sums directly."""
-    body = body_of(problem)
+    found = study(problem, is_fast)
+    assert found
+    body, cores = body_of(problem), Cores(is_fast, machine.architecture == WARPGROUPS, _RESIDENT[0])
     *_, single = gpu.gpu_schedules(body)
-    is_light = all(tiling(found, sweep).registers <= _LIGHT_REGISTERS for sweep in found.sweeps) and not found.selects
-    direct = replace(gpu.with_lanes(body, single, LANES), cores=Cores(is_fast, _RESIDENT[is_light]))
-    return replace(direct, tile=0, chunk=1) if found.selects else direct
+    schedule = replace(gpu.with_lanes(body, single, LANES), cores=cores)
+    if found.selects:
+        return replace(schedule, tile=0, chunk=1)
+    is_light = all(tiling(found, sweep, schedule).registers <= _LIGHT_REGISTERS for sweep in found.sweeps)
+    return replace(schedule, cores=replace(cores, resident=_RESIDENT[is_light]))
 
 
 def _shortest_span(found: Study) -> int:
@@ -87,24 +97,22 @@ def _shortest_span(found: Study) -> int:
 def dense_plan(problem: Problem, extent: Extent, machine: Multiprocessors, is_fast: bool) -> Plan:
     found, work = study(problem, is_fast), gpu.gpu_work(body_of(problem))
     assert found
-    schedule, cols = _schedule(problem, found, is_fast), extent.cols
+    schedule, cols = _schedule(problem, machine, is_fast), extent.cols
     assert schedule.cores
-    batches, row_blocks, at_once = (
-        math.prod(extent.batch),
-        ceil_div(extent.rows, LANES),
-        machine.count * schedule.cores.resident,
-    )
-    most = min(work.most_splits(batches * row_blocks * LANES, cols), max(cols // _shortest_span(found), 1), 4 * at_once)
+    batches, row_blocks, cost = math.prod(extent.batch), ceil_div(extent.rows, LANES), pair_cost(found)
+    groups, at_once = batches * row_blocks, machine.count * schedule.cores.resident
+    most = min(work.most_splits(groups * LANES, cols), max(cols // _shortest_span(found), 1))
 
     def timed(span: int) -> float:
         # Each split fills a list of its own, by direct sums.
         entries = max(work.list_length, found.selects) * (1 + math.log(span))
-        columns = span + _TASK_COLUMNS + 3 * entries * work.per_pair / pair_cost(found)
+        columns = span + _TASK_COLUMNS + 3 * entries * work.per_pair / cost
         # Tasks drift apart, so the last ones never end together.
-        return columns * (ceil_div(batches * row_blocks * ceil_div(cols, span), at_once) + 0.25)
+        return columns * (ceil_div(groups * ceil_div(cols, span), at_once) + 0.25)
 
-    span = min((ceil_div(cols, splits * PADDING) * PADDING for splits in range(1, most + 1)), key=timed)
-    plan = Plan(schedule, batches, row_blocks, ceil_div(cols, span), span, int(span * pair_cost(found)))
+    wanted = {min(max(waves * at_once // groups, 1), most) for waves in range(_MOST_WAVES)}
+    span = min(sorted(ceil_div(cols, splits * PADDING) * PADDING for splits in wanted), key=timed)
+    plan = Plan(schedule, batches, row_blocks, ceil_div(cols, span), span, int(span * cost))
     return completed(plan, problem, extent)
 
 
@@ -113,7 +121,7 @@ def ranges_plan(
 ) -> PairPlan:
     found = study(problem, is_fast)
     assert found
-    schedule = replace(_schedule(problem, found, is_fast), walk=outline.walk, block=BLOCK)
+    schedule = replace(_schedule(problem, machine, is_fast), walk=outline.walk, block=BLOCK)
     steps = math.prod(extent.batch) * outline.steps(LANES)[0]
     plan = PairPlan(schedule, max(steps // (4 * machine.count), 2 * _shortest_span(found)), int(pair_cost(found)))
     return completed_pair_plan(plan, problem, extent, outline)

@@ -18,15 +18,15 @@ from kernfold.schedule.ir import GROUP_BYTES, Builder, Cell, Kernel, Library, Va
 from kernfold.schedule.plan import Schedule
 from kernfold.schedule.storage import widened
 from kernfold.schedule.task import Pair, Task, quotient_and_rest
-from kernfold.schedule.tensor_cores.sheets import GROUP, LIFT, PADDING, QUAD, SLAB_BYTES, Binder, Format, Sheet
+from kernfold.schedule.tensor_cores.sheets import GROUP, LIFT, PADDING, QUAD, SLAB_BYTES, TILE, Binder, Format, Sheet
 from kernfold.schedule.tensor_cores.study import Note, Packed, PackedSum, Study
 
 LANES: Final = GROUP * QUAD
 # Of a point's largest component, with the bias. Scaling takes that to `2 ** _SCALED` or more, and under twice that.
 _LEAST_EXPONENT: Final = 27
 _SCALED: Final = 14
-# Above this, a product of scaled points may overflow when only one of them has been scaled back.
-_LARGEST_SAFE: Final = 2.0**73
+# With a larger component, a sum may overflow on its way, directly or here.
+_LARGEST_SAFE: Final = {FLOAT32: 2.0**55, FLOAT64: 2.0**500}
 # From the error of a scaled component to the scaled dot product of which it could change a few last places.
 _HARM: Final = 2.0**36
 
@@ -132,8 +132,17 @@ def two_halves(kind: str, values: Sequence[Value]) -> list[Value]:
     return [b.intrinsic(f"two_{kind}", INT32, *values[at : at + 2]) for at in range(0, len(values), 2)]
 
 
-def _store(pointer: Value, parts: Sequence[Value]) -> None:
-    pointer.builder.perform("intrinsic", pointer.cast(f"*{parts[0].dtype}"), *parts, attr="store_group")
+def _store(slab: Value, number: Value, parts: Sequence[Value], is_column: bool) -> None:
+    """The lane's share of the slab of a point, which has that number. `products` says how a tile of columns lies."""
+    b, member = slab.builder, slab.builder.lane() & (QUAD - 1)
+    if is_column and parts[0].dtype == INT32:
+        start = slab.cast(f"*{INT32}").advance(member - (number.cast(INT32) & (TILE - 1)) * (SLAB_BYTES // 4 - QUAD))
+        for at, part in enumerate(parts):
+            start.store(at * TILE * QUAD, part)
+    else:
+        b.perform(
+            "intrinsic", slab.advance(member * GROUP_BYTES).cast(f"*{parts[0].dtype}"), *parts, attr="store_group"
+        )
 
 
 class _ContractionPacker:
@@ -174,7 +183,7 @@ class _ContractionPacker:
     def _words(self, values: list[Value], loss: Cell) -> list[Value]:
         b, form = self._b, self._packed.format
         if form is not Format.SPLIT:
-            return values if form is Format.DOUBLE else two_halves(form.product.removeprefix("product_"), values)
+            return values if form is Format.DOUBLE else two_halves(form.multiplied, values)
         highs = [b.op("round_to_float16", value) for value in values]
         lows = [value - high for value, high in zip(values, highs, strict=True)]
         for value, low in zip(values, lows, strict=True):
@@ -196,8 +205,8 @@ class _ContractionPacker:
             if mean and mean.depends == side:
                 offset.add_products(zip(values, (self._point.component(mean, at) for at in numbers), strict=True))
                 offset.settle()
-            place = binder.at(packed.points[side], slab, self._position).advance(self._member * GROUP_BYTES)
-            _store(place, self._words(scaled if form.is_scaled else values, loss))
+            place = binder.at(packed.points[side], slab, self._position)
+            _store(place, self._position, self._words(scaled if form.is_scaled else values, loss), side == COL)
         # Added in float64, the quad's shares round once.
         total = over_quad(squares.value().cast(FLOAT64)).cast(self._dtype)
         if difference:
@@ -206,7 +215,7 @@ class _ContractionPacker:
             size = b.op("sqrt", total).at_least(2.0**_SCALED) * scale
         else:
             size = largest * math.sqrt(packed.contraction.width) + SMALLEST_NORMAL[FLOAT64]
-        is_safe = largest < (_LARGEST_SAFE if form.is_scaled else math.inf)
+        is_safe = largest < _LARGEST_SAFE[self._dtype]
         notes = {
             Note.SCALE: scale * -2 if difference and side == COL else scale,
             Note.SIZE: is_safe.where(size, math.nan),
@@ -232,14 +241,14 @@ def _pack_values(task: _PackingTask, wide: PackedSum, first: Value) -> None:
             for point, times in zip(points, products, strict=True)
         ]
         values = [value if value.dtype == FLOAT64 else value * LIFT for value in values]
-        start = task.binder.at(wide.values, panel, first).advance(within * SLAB_BYTES + member * GROUP_BYTES)
+        start = task.binder.at(wide.values, panel, first).advance(within * SLAB_BYTES)
         for plane in range(wide.planes):
             parts = values[2 * plane : 2 * plane + 2]
             if term.weight.dtype == FLOAT32:
                 rounded = [b.op("round_to_bfloat16", value) for value in values]
                 values = [value - part for value, part in zip(values, rounded, strict=True)]
                 parts = two_halves("bfloat16", rounded)
-            _store(start.advance(b.const(plane * wide.panel * SLAB_BYTES, INT32)), parts)
+            _store(start.advance(b.const(plane * wide.panel * SLAB_BYTES, INT32)), within, parts, is_column=True)
 
 
 def packing_kernel(library: Library, problem: Problem, schedule: Schedule, study: Study) -> Kernel:

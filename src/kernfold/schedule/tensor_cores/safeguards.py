@@ -7,7 +7,7 @@ from typing import Final
 
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import BOOL, INT32, INT64, MANTISSA_BITS, SMALLEST_NORMAL
-from kernfold.formula.enclosure import end_of, enclosures_around
+from kernfold.formula.enclosure import enclosures_around, end_of
 from kernfold.formula.node import PAIR, Node, apply
 from kernfold.formula.ops import intervals
 from kernfold.formula.ops.intervals import Range
@@ -16,9 +16,11 @@ from kernfold.problem.reductions import LogSumExp
 from kernfold.schedule.body import Body, flat
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, Value
+from kernfold.schedule.tensor_cores.products import flattened
 from kernfold.schedule.tensor_cores.sheets import Format
+from kernfold.schedule.tensor_cores.stages import Step
 from kernfold.schedule.tensor_cores.study import Note, Packed, Sweep
-from kernfold.schedule.tensor_cores.warp import Estimate, Step, Warp, flattened
+from kernfold.schedule.tensor_cores.warp import Estimate, Warp
 
 # A distance's error is some 4 eps of the squared norms. These may be so many times the distance and its slack.
 _MOST_CANCELLATION: Final = {Format.SPLIT: 2, Format.DOUBLE: 2, Format.ROUNDED: 64}
@@ -55,7 +57,8 @@ def enclose(sweep: Sweep, estimates: Sequence[Estimate], scope: Scope) -> None:
 def _slack_of_roots(sweep: Sweep) -> dict[Node, Slack]:
     """A score has that of its exponential."""
     narrow = len(sweep.narrow)
-    count, roots = len(sweep.body.fast) - len(sweep.hazards.scores) - len(sweep.hazards.steps), {}
+    count = len(sweep.body.fast) - len(sweep.hazards.scores) - len(sweep.hazards.steps)
+    roots: dict[Node, Slack] = {}
     for at, (reduction, inputs) in enumerate(zip(sweep.body.reductions[:count], sweep.body.fast, strict=False)):
         is_scored = isinstance(reduction, LogSumExp) and at != narrow
         for place, components in enumerate(inputs):
@@ -69,7 +72,8 @@ def _unshared(leaf: Node) -> Node:
     """An operand that is read anew at each pair, so that no table is made of it."""
     if leaf.op != "array" or not leaf.depends:
         return leaf
-    return graph.make("array", (), leaf.attr[:1] + ((*leaf.attr[1], 0), leaf.attr[2]), leaf.shape, leaf.dtype, PAIR)
+    slot, axes, stored = leaf.attr
+    return graph.make("array", (), (slot, (*axes, 0), stored), leaf.shape, leaf.dtype, PAIR)
 
 
 class Safeguards:

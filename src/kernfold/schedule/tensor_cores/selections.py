@@ -13,13 +13,14 @@ from kernfold.schedule.ir import Cell, Value
 from kernfold.schedule.nest import Folding
 from kernfold.schedule.task import Task
 from kernfold.schedule.tensor_cores.packing import over_quad
+from kernfold.schedule.tensor_cores.products import Grid, flattened
 from kernfold.schedule.tensor_cores.safeguards import enclose, ranges_of
+from kernfold.schedule.tensor_cores.stages import Stages, Step
 from kernfold.schedule.tensor_cores.study import Study
-from kernfold.schedule.tensor_cores.tiling import tiling
-from kernfold.schedule.tensor_cores.warp import Grid, Step, Warp, flattened
+from kernfold.schedule.tensor_cores.tiling import QUEUE, tiling
+from kernfold.schedule.tensor_cores.warp import Warp
 
 # Candidates wait in a queue for each row, so that many lanes have one when their turn comes.
-_QUEUE: Final = 32
 # From this length on, all warps empty their queues at the end of a stage. Otherwise they would wait for each other.
 _DUE: Final = 16
 
@@ -28,13 +29,18 @@ class _Search:
     def __init__(self, task: Task, problem: Problem, study: Study) -> None:
         (sweep,), (reduction,), b = study.sweeps, problem.reductions, task.builder
         assert isinstance(reduction, Selection)
-        self._task, self._b, self._largest_wins, shape = task, b, reduction.largest_wins, tiling(study, sweep)
+        self._task, self._b, self._largest_wins, shape = (
+            task,
+            b,
+            reduction.largest_wins,
+            tiling(study, sweep, task.schedule),
+        )
         self.folding = Folding(task, problem, problem.reductions)
-        self._warp = Warp(task, study, sweep, shape, None, None)
+        self._warp = Warp(Stages(task, study, sweep, shape))
         (self._range,) = ranges_of(sweep, [sweep.formula(0)])
         self._warp.evaluate_for_rows(self._range[:3])
-        self._queue = b.arena().advance(b.const(shape.shared_bytes, INT32)).cast(f"*{INT32}").advance(b.lane())
-        task.shared_bytes = shape.shared_bytes + 4 * _QUEUE * task.own_rows
+        task.shared_bytes = shape.shared_bytes
+        self._queue = b.arena().cast(f"*{INT32}").advance(b.lane() + (shape.shared_bytes // 4 - QUEUE * task.own_rows))
         self._waiting = Cell(b.const(0, INT32))
         self._limits = [*map(Cell, self._current_limits())]
 
@@ -56,7 +62,8 @@ class _Search:
 
     def _ruled_out(self, step: Step) -> Grid:
         warp, sweep, span = self._warp, self._warp.sweep, self._range
-        estimates, best = [warp.estimates(each, step) for each in sweep.contractions], span[self._largest_wins]
+        estimates = [warp.estimates(each, step) for each in sweep.contractions]
+        best = span.high if self._largest_wins else span.low
         # An end that is NaN rules out nothing by itself.
         roots = [best] if span.unsure is apply("ne", best, best) else [best, span.unsure]
         found: Grid = [[] for _ in warp.rows]
@@ -76,10 +83,9 @@ class _Search:
             bits = ((~each).cast(dtype) << (8 * (column // 2) + column % 2) for column, each in enumerate(row))
             shared = over_quad(reduce(Value.__or__, bits) << (warp.member * 2).cast(dtype), Value.__or__)
             own = warp.member.equals(at).where(shared, own)
-        low, high = (
-            (end < 64).where((one << (end & 63).cast(INT64)) - 1, -1) for end in warp.window(self._task.row, step.first)
-        )
-        return own.cast(INT64) & high & (low ^ -1)
+        ends = (end.at_least(0).at_most(warp.tiling.step).cast(INT64) for end in (step.low, step.high))
+        before_low, before_high = ((end < 64).where((one << (end & 63)) - 1, -1) for end in ends)
+        return own.cast(INT64) & before_high & (before_low ^ -1)
 
     def _step(self, step: Step) -> None:
         b, ruled_out, waiting = self._b, self._ruled_out(step), self._waiting
@@ -88,7 +94,7 @@ class _Search:
             for _ in b.forever():
                 has_one = left.get().cast(BOOL)
                 b.leave_if(~b.on_any_row(has_one))
-                with b.when(b.on_any_row(has_one & waiting.get().equals(_QUEUE))):
+                with b.when(b.on_any_row(has_one & waiting.get().equals(QUEUE))):
                     self._empty_queues()
                 position = step.first.cast(INT32) + b.intrinsic("lowest_bit", INT32, left.get())
                 self._queue.advance(waiting.get() * self._task.own_rows).store(0, position, has_one)
@@ -98,10 +104,10 @@ class _Search:
     def run(self) -> None:
         b, warp = self._b, self._warp
         is_due = Cell(b.const(False, BOOL))
-        for first, buffer in warp.stages(lambda: is_due.set(~b.on_all_rows(self._waiting.get() < _DUE))):
+        for first, buffer in warp.stages.each(lambda: is_due.set(~b.on_all_rows(self._waiting.get() < _DUE))):
             with b.when(is_due.get()):
                 self._empty_queues()
-            for step in warp.steps(first, buffer):
+            for step in warp.stages.steps(first, buffer):
                 self._step(step)
         self._empty_queues()
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from enum import Enum
 from typing import Final, NamedTuple
 
-from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, ITEMSIZE
+from kernfold.formula.dtypes import BOOL, FLOAT64, INT32, INT64, ITEMSIZE
 from kernfold.formula.node import COL, ROW
 from kernfold.schedule.ir import Value
 from kernfold.schedule.task import Task
@@ -15,6 +15,9 @@ from kernfold.schedule.task import Task
 # Four lanes, a quad, share each row and each column. Together they load a slab of it, 16 bytes each.
 QUAD: Final = 4
 SLAB_BYTES: Final = 64
+# An instruction takes columns in tiles.
+TILE: Final = 8
+TILE_BYTES: Final = TILE * SLAB_BYTES
 # Points are packed in groups. A lane has `OWN` columns of each: two neighbours in every eight.
 GROUP: Final = 32
 OWN: Final = GROUP // QUAD
@@ -34,8 +37,8 @@ class Format(Enum):
     DOUBLE = "float64", 8, "float64"
 
     def __init__(self, multiplied: str, slab: int, words: str) -> None:
-        self.product, self.slab, self.words = f"product_{multiplied}", slab, words
-        self.loaded, self.summed = (FLOAT64, FLOAT64) if multiplied == FLOAT64 else (INT32, FLOAT32)
+        self.multiplied, self.slab, self.words = multiplied, slab, words
+        self.loaded = FLOAT64 if multiplied == FLOAT64 else INT32
 
     @property
     def is_scaled(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import FLOAT64, FLOATS, HALVES, INT64, ITEMSIZE
 from kernfold.formula.enclosure import RULES
-from kernfold.formula.node import COL, PAIR, ROW, Node
+from kernfold.formula.node import COL, ROW, Node
 from kernfold.formula.scalars import scalarise
 from kernfold.problem.matrix_form import Contraction, WideSum, matrix_form
 from kernfold.problem.problem import Problem
@@ -194,7 +194,7 @@ def _fits(sweep: Sweep, selects: bool) -> bool:
     return max(body.row_words, words(body.columns.values), results) <= _MOST_WORDS and _has_bounds(bounded, leaves)
 
 
-def _suits(problem: Problem, wide_sums: Sequence[WideSum | None]) -> bool:
+def _suits(problem: Problem, wide_sums: Sequence[Sequence[WideSum]]) -> bool:
     first, *others = problem.reductions
     if problem.numbers_pairs or body_of(problem).is_long:
         return False
@@ -202,7 +202,7 @@ def _suits(problem: Problem, wide_sums: Sequence[WideSum | None]) -> bool:
         return not others and first.formulas[0].size == 1 and first.formulas[0].dtype in FLOATS
     # The derivative of a selection has so few terms that a sum of differences could not be trusted.
     reads_picks = any(leaf.dtype == INT64 and leaf.op == "array" for leaf in problem.leaves)
-    if reads_picks and any(each and each.difference for each in wide_sums):
+    if reads_picks and any(each.difference for terms in wide_sums for each in terms):
         return False
     return not any(isinstance(each, Dense | Selection) for each in problem.reductions)
 
@@ -216,8 +216,8 @@ def study(problem: Problem, is_fast: bool) -> Study | None:
     if any(each.width > _LONGEST_CONTRACTION for each in form.contractions):
         return None
     planner = _Planner(problem, form.contractions, is_fast)
-    narrow = [at for at, term in enumerate(form.wide_sums) if not term]
-    wide = [(at, term) for at, term in enumerate(form.wide_sums) if term]
+    narrow = [at for at, terms in enumerate(form.wide_sums) if not terms]
+    wide = [(at, term) for at, terms in enumerate(form.wide_sums) for term in terms]
     sweeps = [planner.sweep([] if number else narrow, each) for number, each in enumerate(wide or [None])]
     if not all(_fits(sweep, planner.selects) for sweep in sweeps):
         return None

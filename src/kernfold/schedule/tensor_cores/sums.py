@@ -17,11 +17,13 @@ from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, Value
 from kernfold.schedule.nest import Folding
 from kernfold.schedule.task import Section, Task
+from kernfold.schedule.tensor_cores.products import flattened
 from kernfold.schedule.tensor_cores.safeguards import Safeguards
 from kernfold.schedule.tensor_cores.sheets import OWN, QUAD
+from kernfold.schedule.tensor_cores.stages import Stages, Step
 from kernfold.schedule.tensor_cores.study import Study, Sweep
 from kernfold.schedule.tensor_cores.tiling import tiling
-from kernfold.schedule.tensor_cores.warp import Step, Warp, flattened
+from kernfold.schedule.tensor_cores.warp import Warp
 from kernfold.schedule.tensor_cores.wide import Handover, WideProduct
 
 # A warp waits for so many direct sums, and for one more in so many columns. Then its task gives up.
@@ -68,8 +70,8 @@ class _Results(NamedTuple):
 class _Pass:
     """A sweep for some rows of each warp, and one panel."""
 
-    def __init__(self, warp: Warp, results: _Results, panel: Value, is_sound: Cell, is_fast: bool) -> None:
-        self._warp, self._results, self._is_sound = warp, results, is_sound
+    def __init__(self, warp: Warp, results: _Results, panel: Value, is_fast: bool) -> None:
+        self._warp, self._results = warp, results
         sweep, self._b = warp.sweep, warp.builder
         self._safeguards = Safeguards(warp, is_fast) if sweep.contractions else None
         reductions = sweep.body.reductions[: len(sweep.narrow)]
@@ -90,7 +92,7 @@ class _Pass:
                 for start in range(0, len(own), OWN):
                     accumulator.absorb(Chunk(Evaluator(warp.rows[row]), own[start : start + OWN], Nest(), inputs))
 
-    def _step(self, step: Step) -> None:
+    def step(self, step: Step) -> None:
         warp, b, sweep = self._warp, self._b, self._warp.sweep
         scopes, columns = warp.scopes(step), warp.columns()
         if self._safeguards:
@@ -102,12 +104,11 @@ class _Pass:
             assert scope.pair
             return Scope(dict(scope.known), scope.pair._replace(present=present))
 
-        low, high = warp.window(warp.task.row, step.first)
-        is_edge = b.on_any_row(high - low < warp.tiling.step)
+        is_edge = warp.stages.is_edge(step)
         with b.when(~is_edge, is_rare=False):
             self._absorb([[*map(copied, row)] for row in scopes], cells)
         with b.when(is_edge):
-            ends = zip(warp.from_owners(low), warp.from_owners(high), scopes, strict=True)
+            ends = zip(warp.from_owners(step.low), warp.from_owners(step.high), scopes, strict=True)
             masked = [[*map(copied, row, ((lo <= at) & (at < hi) for at in columns))] for lo, hi, row in ends]
             self._absorb(masked, cells)
         if self._wide:
@@ -120,30 +121,38 @@ class _Pass:
                 )
             self._wide.absorb(step, weights)
 
-    def run(self) -> None:
-        warp, b, task, is_sound = self._warp, self._b, self._warp.task, self._is_sound
-        for first, buffer in warp.stages(lambda: b.leave_if(~b.on_all_rows(is_sound.get()))):
-            for step in warp.steps(first, buffer):
-                self._step(step)
-            for accumulator in flattened(self._narrow):
-                accumulator.settle()
-            if self._safeguards:
-                allowed = ((task.stop - task.start) / _COLUMNS_PER_ROUND).cast(INT32) + _FREE_ROUNDS
-                is_sound.set(is_sound.get() & (self._safeguards.rounds.get() <= allowed))
+    def settle(self) -> Value:
+        """Whether it pays to go on."""
+        for accumulator in flattened(self._narrow):
+            accumulator.settle()
+        if not self._safeguards:
+            return self._b.const(True, BOOL)
+        columns = self._warp.task.stop - self._warp.task.start
+        return self._safeguards.rounds.get() <= (columns / _COLUMNS_PER_ROUND).cast(INT32) + _FREE_ROUNDS
+
+    def finish(self) -> Value:
+        """Whether the results can be trusted."""
+        warp = self._warp
         for owner, accumulators in zip(warp.owners, self._narrow, strict=True):
             for places, accumulator in zip(self._results.narrow.values(), accumulators, strict=True):
-                _through(_QuadRecords(task, places, (warp.member, owner)), accumulator).save()
-        if self._wide:
-            is_sound.set(is_sound.get() & self._wide.finish())
+                _through(_QuadRecords(warp.task, places, (warp.member, owner)), accumulator).save()
+        return self._wide.finish() if self._wide else self._b.const(True, BOOL)
 
 
 def _sweep(task: Task, study: Study, sweep: Sweep, is_sound: Cell, is_fast: bool) -> _Results:
-    b, shape = task.builder, tiling(study, sweep)
+    b, shape = task.builder, tiling(study, sweep, task.schedule)
     results = _Results({at: [] for at in sweep.narrow}, sweep.wide and Handover.reserved(task, sweep.wide))
     task.shared_bytes = max(task.shared_bytes, shape.shared_bytes)
     for panel in b.loop(0, sweep.wide.values.sections if sweep.wide else 1):
-        for half in b.loop(0, 2 // shape.row_tiles):
-            _Pass(Warp(task, study, sweep, shape, half, panel), results, panel, is_sound, is_fast).run()
+        for half in b.loop(0, QUAD // shape.rows // (1 + shape.together)):
+            stages = Stages(task, study, sweep, shape, panel)
+            passes = [_Pass(Warp(stages, half + at), results, panel, is_fast) for at in range(1 + shape.together)]
+            for first, buffer in stages.each(lambda: b.leave_if(~b.on_all_rows(is_sound.get()))):
+                for step in stages.steps(first, buffer):
+                    for each in passes:
+                        each.step(step)
+                is_sound.set(reduce(Value.__and__, [each.settle() for each in passes], is_sound.get()))
+            is_sound.set(reduce(Value.__and__, [each.finish() for each in passes], is_sound.get()))
     return results
 
 

@@ -12,12 +12,14 @@ from kernfold.schedule.accumulators.base import Accumulator
 from kernfold.schedule.accumulators.exponentials import SoftmaxSumAccumulator, weight_of
 from kernfold.schedule.accumulators.sums import SumAccumulator
 from kernfold.schedule.compensated import CompensatedSum
-from kernfold.schedule.ir import GROUP_BYTES, Cell, Value, Variable
+from kernfold.schedule.ir import Cell, Value, Variable
 from kernfold.schedule.task import Slots, Task
 from kernfold.schedule.tensor_cores.packing import Point, centred, over_quad, two_halves
-from kernfold.schedule.tensor_cores.sheets import GROUP, LIFT, SLAB_BYTES
+from kernfold.schedule.tensor_cores.products import Chain, Grid, Product, flattened, multiply
+from kernfold.schedule.tensor_cores.sheets import GROUP, LIFT, SLAB_BYTES, TILE
+from kernfold.schedule.tensor_cores.stages import Step
 from kernfold.schedule.tensor_cores.study import PackedSum
-from kernfold.schedule.tensor_cores.warp import Grid, Step, Warp, flattened, load_group, multiplied
+from kernfold.schedule.tensor_cores.warp import Warp
 
 # Steps whose products are added plainly before a compensated step.
 _PLAIN_STEPS: Final = 16
@@ -25,7 +27,6 @@ _PLAIN_STEPS: Final = 16
 _HEADROOM: Final = 4
 # A sum of differences is off by some 2 eps of `|row| * weights`. That may be so many times its absolute terms.
 _MOST_CANCELLATION: Final = 8
-_INTERLEAVED: Final = 4
 
 
 def _total(values: Sequence[Value]) -> Value:
@@ -51,7 +52,7 @@ class Handover(NamedTuple):
         times = Point(task).product(tuple(each for each in term.factors if each.node.depends != COL))
         if isinstance(accumulator, SoftmaxSumAccumulator):
             accumulator.resume(*(slots.get(panel * values.sections + at) for at in (0, 1)))
-        for component, total in accumulator.sums:
+        for component, total in accumulator.sums.some(term.start, term.width):
             total.add(
                 times(b.const(component, INT64) if isinstance(component, int) else component, slots.get(component))
             )
@@ -162,47 +163,37 @@ class WideProduct:
             parts.append(two_halves("bfloat16", weights))
         return parts
 
-    def _products(self, weights: Grid) -> tuple[str, list[Grid], list[tuple[int, slice, int, int, slice]]]:
-        """The instruction; each row's parts; and for each product the part and words, then the group, plane and words."""
-        groups, planes = range(self._warp.tiling.groups), range(self._wide.planes)
+    def _chain(self, weights: Grid) -> Chain:
+        """The values of a group lie plane by plane."""
+        wide, groups = self._wide, range(self._warp.tiling.groups)
+
+        def offset(group: int, plane: int) -> int:
+            return group * GROUP * wide.values.point_bytes + plane * wide.panel * SLAB_BYTES
+
         if self._dtype == FLOAT64:
-            places = enumerate(product(groups, planes, (0, 1)))
-            order = [(0, slice(at, at + 1), group, plane, slice(odd, odd + 1)) for at, (group, plane, odd) in places]
-            return "product_float64", [[row] for row in weights], order
+            places = enumerate(product(groups, range(wide.planes), (0, 1)))
+            return [
+                Product([[row[at]] for row in weights], offset(group, plane), half)
+                for at, (group, plane, half) in places
+            ]
         parts = [*map(self._parts, weights)]
-        # The small products go first. Those left out are under the last place.
-        pairs = sorted((each for each in product(range(len(parts[0])), planes) if sum(each) < 3), key=sum, reverse=True)
-        order = [
-            (part, slice(4 * group + at, 4 * group + at + 2), group, plane, slice(at, at + 2))
-            for (part, plane), group, at in product(pairs, groups, (0, 2))
+        # Small products go first. Those left out are under the last place.
+        pairs = sorted((each for each in product(range(len(parts[0])), range(wide.planes)) if sum(each) < 3), key=sum)
+        return [
+            Product([row[part][4 * group + 2 * half :][:2] for row in parts], offset(group, plane), half)
+            for (part, plane), group, half in product(reversed(pairs), groups, (0, 1))
         ]
-        return "product_bfloat16", parts, order
 
     def absorb(self, step: Step, weights: Grid) -> None:
         warp, wide, b, differences = self._warp, self._wide, self._warp.builder, self._differences
         weights = [[each * self._lift for each in row] for row in weights] if self._lift > 1 else weights
         if differences:
             differences.weigh(weights)
-        name, parts, order = self._products(weights)
-        own, tiles = warp.staged(step, wide.values).advance((b.lane() & 31) * GROUP_BYTES), range(wide.panel // 8)
-        at_once = _INTERLEAVED // warp.tiling.row_tiles
-        for some in (tiles[start : start + at_once] for start in tiles[::at_once]):
-            loaded = {
-                (group, plane, tile): load_group(
-                    own,
-                    group * GROUP * wide.values.point_bytes + (plane * wide.panel + tile * 8) * SLAB_BYTES,
-                    INT32 if self._dtype == FLOAT32 else FLOAT64,
-                )
-                for group, plane, tile in product(range(warp.tiling.groups), range(wide.planes), some)
-            }
-            chains = {key: [b.const(0, self._dtype)] * 4 for key in product(some, range(0, len(weights), 2))}
-            for (part, of_row, group, plane, of_value), (tile, row) in product(order, chains):
-                both = [each[part][of_row] for each in parts[row : row + 2]]
-                chains[tile, row] = multiplied(name, both, loaded[group, plane, tile][of_value], chains[tile, row])
-            for (tile, first_row), chain in chains.items():
-                for at, value in enumerate(chain):
-                    row, component = first_row + at // 2, 2 * tile + at % 2
-                    self._sums[row][component].add(differences.term(row, component, value) if differences else value)
+        kind, values = FLOAT64 if self._dtype == FLOAT64 else "bfloat16", warp.stages.place(step, wide.values)
+        (products,) = multiply(warp.task, kind, values, wide.panel // TILE, [self._chain(weights)])
+        for row, (sums, own) in enumerate(zip(self._sums, products, strict=True)):
+            for component, (total, value) in enumerate(zip(sums, own, strict=True)):
+                total.add(differences.term(row, component, value) if differences else value)
         self._steps.set(self._steps.get() + 1)
         with b.when((self._steps.get() & (_PLAIN_STEPS - 1)).equals(0)):
             for total in flattened(self._sums):
