@@ -39,14 +39,16 @@ def widths():
     jobs = [Job("Gaussian", 102_400, dimension=width) for width in (11, 12, 16, 32, 64, 128)]
     jobs += [
         Job("Gaussian", POINTS, dimension=784),
-        *(Job("Gaussian", POINTS, columns=count) for count in (11, 12, 64)),
+        *(Job("Gaussian", POINTS, columns=count) for count in (16, 32, 64)),
     ]
     for job in jobs:
         inputs = job.inputs("cuda")
         times, results = times_of(lambda job=job, inputs=inputs: job.kernfold(*inputs))
         # A split point takes 3 products, and split weights and values 6.
         products = 3 * job.dimension if job.columns == 1 else 6 * job.columns
-        share = f"{2e3 * products * job.rows**2 / times[1] / best:.0%}" * (max(job.dimension, job.columns) >= 12)
+        share = f"{2e3 * products * job.rows**2 / times[1] / best:.0%}" * (
+            "no tensor cores" not in kf.explain(_gaussian(*inputs[:2], 1), times=inputs[2])
+        )
         passed.append((error := job.error(results, *inputs)) <= job.largest_error)
         print(f"| {job} | {' | '.join(f'{each:.3g}' for each in times)} | {share} | {error:.0e} |", flush=True)
     return all(passed)

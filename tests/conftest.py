@@ -112,11 +112,8 @@ def cores(monkeypatch, request):
     """
     if getattr(request, "param", None) == "by warps":
         monkeypatch.setattr(tensor_cores, "WARPGROUPS", None)
-    found, visit, place_launch = (
-        Cores("cuda" if "cuda" in _devices() else "cpu", [], []),
-        CoreLaunch._visit,
-        Place.launch,
-    )
+    found = Cores("cuda" if "cuda" in _devices() else "cpu", [], [])
+    visit, place_launch = CoreLaunch._visit, Place.launch
     if found.device == "cpu":
         if not emulator.IS_AVAILABLE:
             pytest.skip("needs a GPU, or g++ on x86-64")
@@ -133,6 +130,7 @@ def cores(monkeypatch, request):
     monkeypatch.setattr(CoreLaunch, "_visit", recording)
     monkeypatch.setattr(gpu_plans, "LEAST_WORK", 0)
     monkeypatch.setattr(gpu_plans, "LEAST_READS", 0)
+    monkeypatch.setattr(tensor_cores, "LEAST_GAIN", 0.01)
     caches = (dispatch.launch_for, band._shared)
     for cache in caches:
         cache.cache_clear()

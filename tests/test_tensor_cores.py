@@ -59,6 +59,7 @@ FORMULAS = {
     "a norm": lambda x, y, w, b: (1 / (1 + (y - x).norm(dim=-1))).sum(0),
     "length scales": lambda x, y, w, b: (-(((x - y) / (1 + w)) ** 2).sum(-1)).exp() @ b,
     "weights": lambda x, y, w, b: (-(w * (x - y) * (x - y) / 3).sum(-1)).logsumexp(1),
+    "a sign within the sum": lambda x, y, w, b: (-0.3 * (x - y) ** 2).sum(-1).exp() @ b,
     "a polynomial": lambda x, y, w, b: (1 + (x * w * y).sum(-1) / 8) ** 3 @ b,
     "cosines": lambda x, y, w, b: ((x / x.norm(dim=-1, keepdim=True) * y).sum(-1) / y.norm(dim=-1)).softmax(1) @ b,
     "two slices": lambda x, y, w, b: ((-_d2(x[..., :16], y[..., :16])).exp() * (x[..., 16:] * y[..., 16:]).sum(-1)) @ b,
@@ -88,10 +89,8 @@ def test_many_columns_keep_the_digits_of_each(columns, dtype, cores):
 
 
 def test_a_long_sum_of_equal_terms_does_not_drift(cores):
-    x, y = (
-        torch.zeros(5, 3, device=cores.device),
-        torch.ones(200_000 if cores.device == "cpu" else 10**7, 3).to(cores.device),
-    )
+    x = torch.zeros(5, 3, device=cores.device)
+    y = x.new_ones(200_000 if cores.device == "cpu" else 10**7, 3)
     b = torch.full((1, 12), 0.7, device=cores.device).repeat(len(y), 1)
     assert_close(((lazy_sqdist(x, y) / 7) @ b) / len(y), np.full((5, 12), 0.3), 4e-7)
     assert cores.retreats == [0]
@@ -142,8 +141,9 @@ def test_a_component_in_which_all_neighbours_agree_has_no_gradient(cores):
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @on_all_cards
-def test_half_precision_is_multiplied_as_it_is(half, cores):
-    q, k, v = (_normal(n, 48, seed=n, device=cores.device, dtype=half) for n in (70, 300, 301))
+@pytest.mark.parametrize("width", [48, 64])
+def test_half_precision_is_multiplied_as_it_is(half, width, cores):
+    q, k, v = (_normal(n, width, seed=n, device=cores.device, dtype=half) for n in (70, 300, 301))
     scores = exact(q) @ exact(k).T / 7
     got = ((kf.rows(q) * kf.cols(k)).sum(-1, dtype=torch.float32) / 7).softmax(1) @ v[:300].float()
     assert_within_contract(got, scores.softmax(1)[..., None] * exact(v[:300]), 3)
@@ -212,7 +212,7 @@ SELECTIONS = {
     "a queued list": lambda x, y: (x - y).norm(dim=-1).kmin(40, 1),
     "a sorted list": lambda x, y: _d2(x, y).kmin(130, 1),
     "not itself": lambda x, y: kf.where(kf.row_index(150) != kf.col_index(1200), _d2(x, y), INF).kmin(2, 1),
-    "with potentials": lambda x, y: [(y[..., 0] - _d2(x, y) / 3).argmax(1)],
+    "with potentials": lambda x, y: [(y[..., 0] + ((x - y) ** 2 / -3).sum(-1)).argmax(1)],
 }
 
 
@@ -273,6 +273,20 @@ def test_single_pairs_keep_the_contract_where_the_instruction_truncates_most(kin
     assert_within_contract((kf.rows(x) * kf.cols(y)).sum(-1) @ b, exact(x) @ exact(y[5:6]).T, 0)
     assert_within_contract(lazy_sqdist(x, y) @ b, dense_sqdist(x, y[5:6]), 0)
     assert cores.retreats == [0, 0]
+
+
+@pytest.mark.parametrize("width", [32, 256])
+@pytest.mark.parametrize("lead", [1, 8, 1000])
+def test_near_pairs_that_only_just_pass_keep_the_contract(lead, width, cores):
+    """The median is 0, and one column lies among the rows. Their norms are almost all that the safeguard allows."""
+    x, y = 1 + 0.01 * random(1024, width, **SINGLE), torch.zeros(128, width)
+    x[:, 0] *= lead
+    y[5], b = x[0], (torch.arange(128) == 5).float()
+    x, y, b = (each.to(cores.device) for each in (x, y, b))
+    s = 1.03 * float(y[5].square().sum())
+    t = dense_sqdist(x, y[5:6]) / s
+    assert_within_contract((-lazy_sqdist(x, y) / s).exp() @ b, (-t).exp(), t)
+    assert cores.retreats == [0]
 
 
 def test_weights_are_right_at_any_temperature(cores):
@@ -372,10 +386,8 @@ def _check_a_drawn_formula(seed, device):
     inputs = [
         _normal(*each, seed=seed + at, device=device, dtype=dtype).requires_grad_() for at, each in enumerate(shapes)
     ]
-    first, second, function, reduction = (
-        draw.choice(CONTRACTIONS[:3]),
-        *map(draw.choice, (CONTRACTIONS, FUNCTIONS, REDUCTIONS)),
-    )
+    first = draw.choice(CONTRACTIONS[:3])
+    second, function, reduction = map(draw.choice, (CONTRACTIONS, FUNCTIONS, REDUCTIONS))
     got, want = _both(lambda x, y, v: reduction(function(first(x, y)) * (1 + second(x, y) / 9), v), *inputs)
     weight = random(*want.shape) - 0.3
     found, wanted = (

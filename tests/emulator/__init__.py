@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import platform
 import re
 import shutil
@@ -63,7 +64,10 @@ class Device(AbstractContextManager):
         path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         if not path.exists():
             flags = ["-O1", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
-            subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", path], input=source, text=True, check=True)
+            # Another worker may be building the same.
+            own = path.with_suffix(f".{os.getpid()}")
+            subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", own], input=source, text=True, check=True)
+            own.replace(path)
         library = ctypes.CDLL(path)
         return [(library.launch, getattr(library, name)) for name in names]
 

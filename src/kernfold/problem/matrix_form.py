@@ -54,6 +54,12 @@ class Contraction(NamedTuple):
     def width(self) -> int:
         return self.node.args[0].size
 
+    @property
+    def signed(self) -> Factors:
+        """The scalar factors that may make a distance negative."""
+        odd = (factor for factor, count in Counter(self.factors).items() if count % 2 and factor.node.size == 1)
+        return tuple(odd) if self.difference else ()
+
 
 class WideSum(NamedTuple):
     """A term that is a scalar `weight` times the vectors `factors`, and times any `difference`.

@@ -14,9 +14,7 @@ from kernfold.runtime.cuda_launch import CudaLaunch
 from kernfold.runtime.launch import Arguments, Launch, Loaded
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.steps import Route, Step
-from kernfold.schedule.body import body_of
 from kernfold.schedule.plan import Multiprocessors, Outline, PairPlan, Plan, tensor_cores
-from kernfold.schedule.plan.gpu import gpu_work
 from kernfold.schedule.tensor_cores.packing import centres
 from kernfold.schedule.tensor_cores.sheets import GROUP, padded
 from kernfold.schedule.tensor_cores.study import study
@@ -40,7 +38,7 @@ class CoreLaunch(CudaLaunch):
         self._sheet_bytes = found.sheets.total_bytes(self._batches, extent.rows, extent.cols)
         super().__init__(problem, extent, gpu, route, tries_cores=False)
         self._preludes = preludes
-        self.gain = gpu_work(body_of(problem)).per_pair / tensor_cores.pair_cost(found)
+        self.gain = max(tensor_cores.gain(problem, found) / tensor_cores.LEAST_GAIN, 1)
 
     def _dense_plan(self) -> Plan:
         assert isinstance(self.machine, Multiprocessors)

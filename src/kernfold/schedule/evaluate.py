@@ -177,7 +177,8 @@ class Evaluator:
         if not at_once:
             yield from self._builder.loop(start, stop, unroll=unroll)
             return
-        for base in self._builder.loop(start, stop, _TURNS_AT_ONCE):
+        # Beside tensor cores few warps are resident, so each must keep more loads under way.
+        for base in self._builder.loop(start, stop, _TURNS_AT_ONCE, unroll=4 if self._task.schedule.cores else 1):
             for ahead in range(_TURNS_AT_ONCE):
                 counter = base + ahead
                 self._phases[counter.ref] = base, ahead

@@ -23,17 +23,20 @@ WARPGROUPS: Final = 90
 _MOST_GROWTH: Final = 4
 _FREE_BYTES: Final = 64 << 20
 # In issue slots for one pair: a product of one component, and what else a contraction and a wide sum cost.
-_PRODUCT_COST: Final = 0.12
+_PRODUCT_COST: Final = 0.08
 _DOUBLE_PRODUCT_COST: Final = 0.6
 _CONTRACTION_COST: Final = 5
 _WIDE_SUM_COST: Final = 8
-# What a task does besides, as so many columns.
+# Direct kernels keep the schedulers so much busier.
+LEAST_GAIN: Final = 1.1
+# What a task does besides, as so many columns, and for each word of its results.
 _TASK_COLUMNS: Final = 256
+_WORD_COLUMNS: Final = 4
 _MOST_WAVES: Final = 32
 _SHORTEST_SPAN: Final = 512
 # A sum of differences is vouched for by its steps, of which it needs enough.
 _SHORTEST_SPAN_OF_DIFFERENCES: Final = 2048
-_LIGHT_REGISTERS: Final = 120
+_LIGHT_REGISTERS: Final = 100
 _RESIDENT: Final = (2, 3)
 
 
@@ -57,6 +60,11 @@ def pair_cost(found: Study) -> float:
     return cost
 
 
+def gain(problem: Problem, found: Study) -> float:
+    """The instructions of the direct path over those of this one."""
+    return gpu.gpu_work(body_of(problem)).per_pair / pair_cost(found)
+
+
 def _fits_memory(problem: Problem, extent: Extent, found: Study) -> bool:
     """Points are packed for each batch, even if all share them."""
     arrays = [(extent.operand_batches[slot], problem.operands[slot]) for slot in problem.array_slots]
@@ -70,6 +78,8 @@ def obstacle(problem: Problem, extent: Extent) -> str:
     """Why a call that `gpu.core_obstacle` lets through does not go to the tensor cores, if it does not."""
     if not ((found := study(problem, False)) and study(problem, True)):
         return "the formula is not made of wide distances, dot products and weighted sums"
+    if gain(problem, found) < LEAST_GAIN:
+        return "too little of the work is in matrix products"
     if extent.cols > LARGEST[INT32] or not _fits_memory(problem, extent, found):
         return "packing the points would take too much memory"
     return ""
@@ -106,9 +116,10 @@ def dense_plan(problem: Problem, extent: Extent, machine: Multiprocessors, is_fa
     def timed(span: int) -> float:
         # Each split fills a list of its own, by direct sums.
         entries = max(work.list_length, found.selects) * (1 + math.log(span))
-        columns = span + _TASK_COLUMNS + 3 * entries * work.per_pair / cost
-        # Tasks drift apart, so the last ones never end together.
-        return columns * (ceil_div(groups * ceil_div(cols, span), at_once) + 0.25)
+        columns = span + _TASK_COLUMNS + _WORD_COLUMNS * work.state_words + 3 * entries * work.per_pair / cost
+        waves = ceil_div(groups * ceil_div(cols, span), at_once)
+        # Tasks drift apart, so those of a later wave never end together.
+        return columns * (waves + 0.25 * (waves > 1))
 
     wanted = {min(max(waves * at_once // groups, 1), most) for waves in range(_MOST_WAVES)}
     span = min(sorted(ceil_div(cols, splits * PADDING) * PADDING for splits in wanted), key=timed)

@@ -63,14 +63,11 @@ class Point:
             for (node, divides), count in Counter(factors).items():
                 factor = known.get(node) or self.component(node, at)
                 whole, odd = divmod(count, 1 + has_root)
-                for each in [factor] * whole + [at.builder.op("sqrt", factor) for _ in range(odd)]:
-                    value = (
-                        (value or at.builder.const(1, each.dtype)) / each
-                        if divides
-                        else value * each
-                        if value
-                        else each
-                    )
+                # `Contraction.signed` restores a scalar's sign. A negative component gives NaN, and so a direct sum.
+                roots = [at.builder.op("sqrt", abs(factor) if node.size == 1 else factor) for _ in range(odd)]
+                for each in [factor] * whole + roots:
+                    value = value or at.builder.const(1, each.dtype)
+                    value = value / each if divides else value * each
             assert value
             return value
 
@@ -140,9 +137,8 @@ def _store(slab: Value, number: Value, parts: Sequence[Value], is_column: bool) 
         for at, part in enumerate(parts):
             start.store(at * TILE * QUAD, part)
     else:
-        b.perform(
-            "intrinsic", slab.advance(member * GROUP_BYTES).cast(f"*{parts[0].dtype}"), *parts, attr="store_group"
-        )
+        own = slab.advance(member * GROUP_BYTES).cast(f"*{parts[0].dtype}")
+        b.perform("intrinsic", own, *parts, attr="store_group")
 
 
 class _ContractionPacker:
@@ -152,8 +148,9 @@ class _ContractionPacker:
         self._task, self._packed, self._side, self._position = task, packed, side, position
         self._b, self._dtype, contraction = task.builder, packed.leaf.dtype, packed.contraction
         self._point, self._member = task.point_at(side, position), task.builder.lane() & (QUAD - 1)
-        # The rows of a dot product take what is common to both sides.
-        factors = tuple(each for each in contraction.factors if (each.node.depends or ROW) == side)
+        # One side of a dot product takes the factors that are the same for all pairs.
+        home = contraction.mean.depends if contraction.mean else ROW
+        factors = tuple(each for each in contraction.factors if (each.node.depends or home) == side)
         is_distance = contraction.difference is not None
         self._times = self._point.product(contraction.factors if is_distance else factors, has_root=is_distance)
 

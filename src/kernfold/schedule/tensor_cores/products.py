@@ -4,7 +4,7 @@ A tile of 8 columns takes 512 bytes, and serves two instructions. In float64 it 
 the 16-bit types it holds the first word of each lane, then the second, and so on, which is what `wgmma` reads.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Final, NamedTuple, TypeVar
 
@@ -24,6 +24,10 @@ _MOST_RESULTS: Final = 64
 
 def flattened(grid: Sequence[Sequence[Item]]) -> list[Item]:
     return [each for row in grid for each in row]
+
+
+def combined(join: Callable[[Value, Value], Value], left: Grid, right: Grid) -> Grid:
+    return [[*map(join, *both)] for both in zip(left, right, strict=True)]
 
 
 def load_group(pointer: Value, offset: int, dtype: str) -> list[Value]:

@@ -16,7 +16,7 @@ from kernfold.problem.reductions import LogSumExp
 from kernfold.schedule.body import Body, flat
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, Value
-from kernfold.schedule.tensor_cores.products import flattened
+from kernfold.schedule.tensor_cores.products import Grid, flattened
 from kernfold.schedule.tensor_cores.sheets import Format
 from kernfold.schedule.tensor_cores.stages import Step
 from kernfold.schedule.tensor_cores.study import Note, Packed, Sweep
@@ -28,6 +28,11 @@ _MOST_CANCELLATION: Final = {Format.SPLIT: 2, Format.DOUBLE: 2, Format.ROUNDED: 
 _NEAR_ZERO: Final = 2.0**-9
 # Up to this size, the scores of two passes differ by too little to matter.
 _LARGEST_SCORE: Final = {False: 1024, True: 64}
+# In a round, each lane sums one pair directly. Every column earns a unit of credit, and a warp starts with some.
+_ROUND_COST: Final = 32
+_FIRST_CREDIT: Final = 24 * _ROUND_COST
+_MOST_CREDIT: Final = 1 << 30
+_BANKRUPT: Final = -_MOST_CREDIT
 
 
 def error_bound(packed: Packed, estimate: Estimate) -> Value:
@@ -77,8 +82,6 @@ def _unshared(leaf: Node) -> Node:
 
 
 class Safeguards:
-    """`rounds` counts the direct sums that the warp has waited for."""
-
     def __init__(self, warp: Warp, is_fast: bool) -> None:
         self._warp, self._sweep, self._is_fast = warp, warp.sweep, is_fast
         sweep, hazards = warp.sweep, warp.sweep.hazards
@@ -91,25 +94,23 @@ class Safeguards:
         warp.evaluate_for_rows([*filter(None, [*self._slacks[False], *self._slacks[True]]), *self._doubts])
         nodes = graph.substitute([packed.contraction.node for packed in sweep.contractions], _unshared)
         self._direct = [each[0][0] for each in Body([LogSumExp((node,)) for node in nodes]).fast]
-        self.rounds = Cell(warp.builder.const(0, INT32))
+        self._credit = Cell(warp.builder.const(_FIRST_CREDIT, INT32))
 
     def _tests(self, row: int, scope: Scope, estimates: Sequence[Estimate], may_vary: bool) -> Iterator[Value]:
         """All hold where the estimates will do. With slacks that `may_vary`, they are dearer and hold more often."""
         warp, sweep, scope = self._warp, self._sweep, scope._replace(known=dict(scope.known))
-        scope.known.update(
-            (packed.leaf, each.value) for packed, each in zip(sweep.contractions, estimates, strict=True)
-        )
-        for packed, (value, product, notes), slack in zip(
-            sweep.contractions, estimates, self._slacks[may_vary], strict=True
-        ):
+        for packed, estimate in zip(sweep.contractions, estimates, strict=True):
+            scope.known[packed.leaf] = estimate.value
+        slack_of = self._slacks[may_vary]
+        for packed, (_, core, notes), slack in zip(sweep.contractions, estimates, slack_of, strict=True):
             if packed.contraction.difference:
                 norms = reduce(Value.__add__, notes(Note.SIZE))
-                spare = norms.fma(-1 / _MOST_CANCELLATION[packed.format], value)
+                spare = norms.fma(-1 / _MOST_CANCELLATION[packed.format], core)
                 yield spare >= (-warp.evaluate(row, [slack], scope)[0] if slack else 0)
                 if slack and sweep.hazards.has_ends:
-                    yield value >= norms * _NEAR_ZERO
+                    yield core >= norms * _NEAR_ZERO
             elif packed.format.is_scaled:
-                yield abs(product) >= reduce(Value.__add__, notes(Note.LOSS))
+                yield abs(core) >= reduce(Value.__add__, notes(Note.LOSS))
         for score in warp.evaluate(row, self._scores, scope):
             yield abs(score) <= _LARGEST_SCORE[self._is_fast]
         if self._doubts:
@@ -126,6 +127,20 @@ class Safeguards:
         scope = Scope({}, task.pair_at((step.first + column.cast(INT64)).at_most(task.cols - 1)))
         return Evaluator(task).values_of(self._direct, scope)
 
+    def _mend(self, step: Step, doubted: Value, cells: Sequence[Sequence[Cell]]) -> None:
+        """Replace the contractions of each pair that has a bit in `doubted`."""
+        b, left, credit = self._warp.builder, Cell(doubted), self._credit
+        for _ in b.forever():
+            b.leave_if(~b.on_any_row(left.get().cast(BOOL)))
+            credit.set((credit.get() < _ROUND_COST).where(b.const(_BANKRUPT, INT32), credit.get() - _ROUND_COST))
+            b.leave_if(credit.get() < 0)
+            number = b.intrinsic("lowest_bit", INT32, left.get())
+            left.set(left.get() & (left.get() - 1))
+            sums = self._sum_directly(step, number.at_least(0))
+            for at, own in enumerate(cells):
+                for cell, value in zip(own, sums, strict=True):
+                    cell.set(number.equals(at).where(value, cell.get()))
+
     def contract(self, step: Step, scopes: Sequence[Sequence[Scope]]) -> None:
         """Add the value of each contraction to each scope."""
         warp, b, contractions = self._warp, self._warp.builder, self._sweep.contractions
@@ -133,24 +148,21 @@ class Safeguards:
         pairs = [(row, scope) for row, each in enumerate(scopes) for scope in each]
         cells = [[Cell(each.value) for each in own] for own in estimates]
 
-        def verdicts(may_vary: bool) -> list[list[Value]]:
+        def verdicts(may_vary: bool) -> Grid:
             return [[*self._tests(*pair, own, may_vary)] for pair, own in zip(pairs, estimates, strict=True)]
 
+        self._credit.set(self._credit.get().at_most(_MOST_CREDIT) + warp.tiling.step)
         if quick := flattened(verdicts(False)):
             with b.when(b.on_any_row(~reduce(Value.__and__, quick))):
-                doubted = (~reduce(Value.__and__, tests) for tests in verdicts(True))
-                left = Cell(reduce(Value.__or__, (each.cast(INT64) << at for at, each in enumerate(doubted))))
-                for _ in b.forever():
-                    b.leave_if(~b.on_any_row(left.get().cast(BOOL)))
-                    number = b.intrinsic("lowest_bit", INT32, left.get())
-                    left.set(left.get() & (left.get() - 1))
-                    self.rounds.set(self.rounds.get() + 1)
-                    sums = self._sum_directly(step, number.at_least(0))
-                    for at, own in enumerate(cells):
-                        for cell, value in zip(own, sums, strict=True):
-                            cell.set(number.equals(at).where(value, cell.get()))
+                doubts = (~reduce(Value.__and__, tests) for tests in verdicts(True))
+                bits = (each.cast(INT64) << at for at, each in enumerate(doubts))
+                self._mend(step, reduce(Value.__or__, bits), cells)
         for (_, scope), own in zip(pairs, cells, strict=True):
             scope.known.update((packed.leaf, cell.get()) for packed, cell in zip(contractions, own, strict=True))
+
+    def have_held(self) -> Value:
+        """False once pairs were left unmended, because mending cost more than the products saved."""
+        return self._credit.get() >= 0
 
 
 def _differ(low: Node, high: Node) -> Node:

@@ -35,10 +35,12 @@ class Stages:
     def copy(self, target: Value, offset: int, source: Value, size: int) -> None:
         """Start copying, with all lanes."""
         b, each_round = self._b, self.task.schedule.lanes * GROUP_BYTES
+        own = b.lane() * GROUP_BYTES
+        target, source = target.advance(own), source.advance(own)
         for done in range(0, size, each_round):
-            at = b.lane() * GROUP_BYTES + done
-            with b.when(at < size if size - done < each_round else b.const(True, BOOL), is_rare=False):
-                b.perform("intrinsic", target.advance(at + offset), source.advance(at), attr="copy_async")
+            with b.when(own < size - done if size - done < each_round else b.const(True, BOOL), is_rare=False):
+                places = target.advance(b.const(offset + done, INT32)), source.advance(b.const(done, INT32))
+                b.perform("intrinsic", *places, attr="copy_async")
 
     def _fetch(self, first: Value, buffer: Value) -> None:
         offset = 0

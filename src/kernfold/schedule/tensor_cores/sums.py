@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import BOOL, INT32, INT64
@@ -17,7 +17,7 @@ from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, Value
 from kernfold.schedule.nest import Folding
 from kernfold.schedule.task import Section, Task
-from kernfold.schedule.tensor_cores.products import flattened
+from kernfold.schedule.tensor_cores.products import combined, flattened
 from kernfold.schedule.tensor_cores.safeguards import Safeguards
 from kernfold.schedule.tensor_cores.sheets import OWN, QUAD
 from kernfold.schedule.tensor_cores.stages import Stages, Step
@@ -25,10 +25,6 @@ from kernfold.schedule.tensor_cores.study import Study, Sweep
 from kernfold.schedule.tensor_cores.tiling import tiling
 from kernfold.schedule.tensor_cores.warp import Warp
 from kernfold.schedule.tensor_cores.wide import Handover, WideProduct
-
-# A warp waits for so many direct sums, and for one more in so many columns. Then its task gives up.
-_FREE_ROUNDS: Final = 32
-_COLUMNS_PER_ROUND: Final = 32
 
 
 class _QuadRecords(Task):
@@ -82,7 +78,7 @@ class _Pass:
         """The cells take the weight of the wide sum at each pair, and any score."""
         warp, sweep, narrow = self._warp, self._warp.sweep, len(self._warp.sweep.narrow)
         for row, own in enumerate(scopes):
-            for scope, (*wanted,) in zip(own, cells[row], strict=True):
+            for scope, wanted in zip(own, cells[row], strict=True):
                 assert scope.pair
                 warp.evaluate(row, flat(sweep.body.fast[: narrow + len(wanted)]), scope)
                 for at, cell in enumerate(wanted):
@@ -95,9 +91,9 @@ class _Pass:
     def step(self, step: Step) -> None:
         warp, b, sweep = self._warp, self._b, self._warp.sweep
         scopes, columns = warp.scopes(step), warp.columns()
+        zeros = [b.const(0, sweep.wide.term.weight.dtype)] * (1 + sweep.wide.is_softmax) if sweep.wide else []
         if self._safeguards:
             self._safeguards.contract(step, scopes)
-        zeros = [b.const(0, sweep.wide.term.weight.dtype)] * (1 + sweep.wide.is_softmax) if sweep.wide else []
         cells = [[[*map(Cell, zeros)] for _ in columns] for _ in scopes]
 
         def copied(scope: Scope, present: Value | None = None) -> Scope:
@@ -116,19 +112,14 @@ class _Pass:
             if sweep.wide and sweep.wide.is_softmax:
                 shares = self._wide.softmax_weights([[own[1].get() for own in row] for row in cells])
                 is_plain = sweep.formula(len(sweep.narrow)) is graph.const(1, zeros[0].dtype)
-                weights = (
-                    shares if is_plain else [[*map(Value.__mul__, *both)] for both in zip(shares, weights, strict=True)]
-                )
+                weights = shares if is_plain else combined(Value.__mul__, shares, weights)
             self._wide.absorb(step, weights)
 
     def settle(self) -> Value:
         """Whether it pays to go on."""
         for accumulator in flattened(self._narrow):
             accumulator.settle()
-        if not self._safeguards:
-            return self._b.const(True, BOOL)
-        columns = self._warp.task.stop - self._warp.task.start
-        return self._safeguards.rounds.get() <= (columns / _COLUMNS_PER_ROUND).cast(INT32) + _FREE_ROUNDS
+        return self._safeguards.have_held() if self._safeguards else self._b.const(True, BOOL)
 
     def finish(self) -> Value:
         """Whether the results can be trusted."""
@@ -158,9 +149,8 @@ def _sweep(task: Task, study: Study, sweep: Sweep, is_sound: Cell, is_fast: bool
 
 def fold(task: Task, problem: Problem, study: Study, is_fast: bool) -> None:
     b = task.builder
-    conditions = [
-        *filter(None, (body.may_be_fast for body in [body_of(problem), *(each.body for each in study.sweeps)]))
-    ]
+    bodies = [body_of(problem), *(sweep.body for sweep in study.sweeps)]
+    conditions = [body.may_be_fast for body in bodies if body.may_be_fast]
     is_sound = Cell(reduce(Value.__and__, Evaluator(task).values_of(conditions, Scope({})), b.const(True, BOOL)))
     results = [_sweep(task, study, sweep, is_sound, is_fast) for sweep in study.sweeps]
     are_sound = b.on_all_rows(is_sound.get())

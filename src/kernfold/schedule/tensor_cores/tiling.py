@@ -8,7 +8,7 @@ from kernfold.formula.node import COL
 from kernfold.schedule.body import words
 from kernfold.schedule.ir import GROUP_BYTES
 from kernfold.schedule.plan import Schedule
-from kernfold.schedule.tensor_cores.sheets import GROUP, OWN, PADDING, SLAB_BYTES
+from kernfold.schedule.tensor_cores.sheets import GROUP, OWN, PADDING, SLAB_BYTES, Format
 from kernfold.schedule.tensor_cores.study import Packed, Study, Sweep
 
 # The candidates of a selection that may wait for each row.
@@ -18,8 +18,7 @@ _REGISTERS: Final = 230
 # Every card from sm_80 on gives a block this much.
 _MOST_SHARED: Final = 99 << 10
 # What the compiler keeps besides for a second tile of rows.
-_SECOND_TILE: Final = 32
-_FORCED = None
+_SECOND_TILE: Final = 16
 
 
 class Shape(NamedTuple):
@@ -65,8 +64,10 @@ def _registers(sweep: Sweep, shape: Shape) -> int:
         kept += wide.panel // 4 * size * (3 if wide.centre else 1)
         passing += max(pairs * 3 // 2, pairs * size)
     else:
-        passing += 32 * (slabs > 2)
-    return kept * rows + passing + (kept * rows + _SECOND_TILE) * shape.together
+        passing += 32 * (slabs > 2) + 32 * sum(
+            each.format is Format.DOUBLE and bool(each.centre) for each in sweep.contractions
+        )
+    return kept * rows + passing + (kept * rows + _SECOND_TILE + 8 * min(slabs, 4)) * shape.together
 
 
 def _tiling(study: Study, sweep: Sweep, shape: Shape, schedule: Schedule) -> Tiling:
@@ -87,8 +88,6 @@ def _tiling(study: Study, sweep: Sweep, shape: Shape, schedule: Schedule) -> Til
 def _shapes(study: Study, sweep: Sweep, has_warpgroups: bool) -> Iterator[Shape]:
     """From the fewest loads for each product to the most. A warpgroup needs 64 columns for its full rate."""
     is_long = has_warpgroups and any(packed.leaf.dtype != FLOAT64 for packed in sweep.contractions)
-    if _FORCED:
-        yield Shape(*_FORCED)
     if study.selects:
         yield from [Shape(2, 2)] * is_long + [Shape(2, 1), Shape(2, 2, streamed=True), Shape(2, 1, streamed=True)]
         return
@@ -103,4 +102,4 @@ def tiling(study: Study, sweep: Sweep, schedule: Schedule) -> Tiling:
     assert schedule.cores
     options = [_tiling(study, sweep, shape, schedule) for shape in _shapes(study, sweep, schedule.cores.has_warpgroups)]
     fitting = [each for each in options if each.shared_bytes <= _MOST_SHARED]
-    return next((each for each in fitting if each.registers <= _REGISTERS or _FORCED), fitting[-1])
+    return next((each for each in fitting if each.registers <= _REGISTERS), fitting[-1])

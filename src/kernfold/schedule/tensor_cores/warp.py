@@ -6,7 +6,7 @@ Each lane owns one row of the task, as in any other kernel. Here the quad of a r
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Final, NamedTuple
 
 from kernfold.formula import node as graph
@@ -16,7 +16,8 @@ from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import GROUP_BYTES, Cell, Value
 from kernfold.schedule.plan import BLOCK
 from kernfold.schedule.task import Task
-from kernfold.schedule.tensor_cores.products import Chain, Grid, Product, flattened, load_group, multiply
+from kernfold.schedule.tensor_cores.packing import Point
+from kernfold.schedule.tensor_cores.products import Chain, Grid, Product, combined, flattened, load_group, multiply
 from kernfold.schedule.tensor_cores.sheets import OWN, QUAD, SLAB_BYTES, TILE, Format
 from kernfold.schedule.tensor_cores.stages import Stages, Step
 from kernfold.schedule.tensor_cores.study import Note, Packed
@@ -30,7 +31,7 @@ class Estimate(NamedTuple):
     """A contraction at one pair, and what bounds its error."""
 
     value: Value
-    product: Value  # of the points as they are packed
+    core: Value  # a distance without its sign, or the dot product of the points as they are packed
     notes: Callable[[Note], tuple[Value, Value]]
 
 
@@ -44,10 +45,6 @@ def _chain(form: Format, slabs: Sequence[tuple[int, Grid]]) -> Chain:
         for of_row, of_column in halves
         for offset, rows in slabs
     ]
-
-
-def _added(left: Grid, right: Grid) -> Grid:
-    return [[*map(Value.__add__, *both)] for both in zip(left, right, strict=True)]
 
 
 class Warp:
@@ -65,11 +62,17 @@ class Warp:
         self._row_notes = [
             {key: notes.of_point(key, self.binder, at).gather() for key in notes.places} for at in self._positions
         ]
+        self._signs = {each.leaf: self._sign(each) for each in self.sweep.contractions if each.contraction.signed}
         resident = self.sweep.contractions * (not self.tiling.streamed)
         self._resident = {each.leaf: self._row_words(each) for each in resident}
 
     def from_owners(self, value: Value) -> list[Value]:
         return [self.builder.intrinsic("from_lane", value.dtype, value, owner) for owner in self.owners]
+
+    def _sign(self, packed: Packed) -> Value:
+        b, point = self.builder, Point(self.task)
+        factors = (point.product((each,))(b.const(0, INT32), None) for each in packed.contraction.signed)
+        return reduce(Value.__mul__, ((each < 0).where(b.const(-1, each.dtype), 1) for each in factors))
 
     def _view(self, row: Value) -> Task:
         view = copy.copy(self.task)
@@ -114,10 +117,17 @@ class Warp:
         # A selection allows for the errors of any chain.
         length = len(slabs) if self.stages.study.selects else _CHAIN.get(form, len(slabs))
         chains = [_chain(form, slabs[at : at + length]) for at in range(0, len(slabs), length)]
-        return reduce(_added, multiply(self.task, form.multiplied, columns, self.tiling.step // TILE, chains))
+        sums = multiply(self.task, form.multiplied, columns, self.tiling.step // TILE, chains)
+        return reduce(partial(combined, Value.__add__), sums)
 
     def _resident_products(self, packed: Packed, step: Step) -> Grid:
-        slabs = [(at * self.tiling.stage * SLAB_BYTES, rows) for at, rows in enumerate(self._resident[packed.leaf])]
+        resident, cores = self._resident[packed.leaf], self.task.schedule.cores
+        if cores and cores.has_warpgroups and packed.format is not Format.DOUBLE:
+            # NVRTC 13.0 may take a register for dead once `wgmma` has read it, although the next step needs it. So
+            # the instruction gets copies, made with a 0 that the compiler cannot know.
+            zero = (step.first >> 62).cast(INT32)
+            resident = [[[word ^ zero for word in words] for words in slab] for slab in resident]
+        slabs = [(at * self.tiling.stage * SLAB_BYTES, rows) for at, rows in enumerate(resident)]
         return self._products(packed.format, self.stages.place(step, packed.points[COL]), slabs)
 
     def _streamed_products(self, packed: Packed, step: Step) -> Grid:
@@ -158,24 +168,25 @@ class Warp:
     def estimates(self, packed: Packed, step: Step) -> list[list[Estimate]]:
         products = (self._streamed_products if self.tiling.streamed else self._resident_products)(packed, step)
         of_columns = {note: self.stages.scalars(step, (packed.leaf, note)) for note in packed.notes[COL]}
-        mean = packed.contraction.mean
+        mean, sign = packed.contraction.mean, self._signs.get(packed.leaf)
 
         def estimate(row: int, column: int) -> Estimate:
             def notes(note: Note) -> tuple[Value, Value]:
                 return self._row_notes[row][packed.leaf, note], of_columns[note][column]
 
-            value = products[row][column]
+            core = value = products[row][column]
             factor: Value | float = -2 if packed.contraction.difference else 1
             if packed.format.is_scaled:
                 scale, factor = notes(Note.SCALE)
                 value *= scale
             if packed.contraction.difference:
-                value = value.fma(factor, reduce(Value.__add__, notes(Note.SIZE)))
+                core = value.fma(factor, reduce(Value.__add__, notes(Note.SIZE)))
+                value = core * sign if sign else core
             elif mean:
                 own = self._row_notes[row][packed.leaf, Note.OFFSET] if mean.depends == ROW else None
                 value = value.fma(factor, -(own or of_columns[Note.OFFSET][column]))
             elif packed.format.is_scaled:
                 value *= factor
-            return Estimate(value, products[row][column], notes)
+            return Estimate(value, core, notes)
 
         return [[estimate(row, column) for column in range(len(each))] for row, each in enumerate(products)]

@@ -16,13 +16,13 @@ from kernfold.schedule.ir import Cell, Value, Variable
 from kernfold.schedule.task import Slots, Task
 from kernfold.schedule.tensor_cores.packing import Point, centred, over_quad, two_halves
 from kernfold.schedule.tensor_cores.products import Chain, Grid, Product, flattened, multiply
-from kernfold.schedule.tensor_cores.sheets import GROUP, LIFT, SLAB_BYTES, TILE
+from kernfold.schedule.tensor_cores.sheets import GROUP, LIFT, QUAD, SLAB_BYTES, TILE
 from kernfold.schedule.tensor_cores.stages import Step
 from kernfold.schedule.tensor_cores.study import PackedSum
 from kernfold.schedule.tensor_cores.warp import Warp
 
 # Steps whose products are added plainly before a compensated step.
-_PLAIN_STEPS: Final = 16
+_PLAIN_STEPS: Final = 32
 # A score may exceed the shift by this before the shift is raised.
 _HEADROOM: Final = 4
 # A sum of differences is off by some 2 eps of `|row| * weights`. That may be so many times its absolute terms.
@@ -53,9 +53,8 @@ class Handover(NamedTuple):
         if isinstance(accumulator, SoftmaxSumAccumulator):
             accumulator.resume(*(slots.get(panel * values.sections + at) for at in (0, 1)))
         for component, total in accumulator.sums.some(term.start, term.width):
-            total.add(
-                times(b.const(component, INT64) if isinstance(component, int) else component, slots.get(component))
-            )
+            at = b.const(component, INT64) if isinstance(component, int) else component
+            total.add(times(at, slots.get(component)))
 
 
 class _Stored(NamedTuple):
@@ -77,11 +76,8 @@ class _Differences:
 
     def __init__(self, warp: Warp, wide: PackedSum, components: Sequence[Value], lift: float) -> None:
         assert wide.centre and wide.term.difference
-        centre, leaf, zero = (
-            warp.binder.at(wide.centre),
-            wide.term.difference.row,
-            warp.builder.const(0, wide.term.weight.dtype),
-        )
+        centre, leaf = warp.binder.at(wide.centre), wide.term.difference.row
+        zero = warp.builder.const(0, leaf.dtype)
         self._rows = [[centred(Point(view), leaf, centre, at) * lift for at in components] for view in warp.rows]
         self._sizes = [[Cell(zero) for _ in components] for _ in warp.rows]
         self._weights = [Cell(zero) for _ in warp.rows]
@@ -98,7 +94,8 @@ class _Differences:
         return term
 
     def are_sound(self) -> list[Value]:
-        shares = [over_quad(cell.get()) * (1 / (4.5 * _MOST_CANCELLATION)) for cell in self._weights]
+        # Weights of one sign were counted by each lane of the quad, and half once more.
+        shares = [over_quad(cell.get()) * (1 / ((QUAD + 0.5) * _MOST_CANCELLATION)) for cell in self._weights]
         return [
             abs(own) * share <= size.get()
             for row, sizes, share in zip(self._rows, self._sizes, shares, strict=True)
@@ -114,10 +111,8 @@ class WideProduct:
         b, wide, lanes = warp.builder, handover.wide, warp.task.own_rows
         self._dtype, start = wide.term.weight.dtype, handover.slots(warp.task).start
         self._lift, zero = LIFT if self._dtype == FLOAT32 else 1, b.const(0, self._dtype)
-        first, own = (
-            panel * wide.panel + warp.member * 2,
-            [8 * tile + at for tile in range(wide.panel // 8) for at in (0, 1)],
-        )
+        first = panel * wide.panel + warp.member * 2
+        own = [tile + odd for tile in range(0, wide.panel, TILE) for odd in (0, 1)]
         self._starts = [start.advance(owner) for owner in warp.owners]
         self._settled = [[_Stored(each.advance(first * lanes), at * lanes) for at in own] for each in self._starts]
         self._sums = [[self._new_sum(zero, stored) for stored in row] for row in self._settled]
