@@ -114,6 +114,12 @@ def test_gradients_take_the_same_path(name, dtype, cores):
     assert len(cores.retreats) == 3 and max(cores.retreats) == 0
 
 
+def test_the_gradients_of_very_many_columns(cores):
+    inputs = [_normal(n, d, seed=n, device=cores.device).requires_grad_() for n, d in ((60, 3), (90, 3), (90, 140))]
+    assert_same_derivatives(*_both(lambda x, y, v: (-_d2(x, y)).exp() @ v, *inputs), inputs, tolerance=1e-5)
+    assert [len(launch.study.sweeps) for launch in cores.launches] == [1, 1, 2] and cores.retreats == [0] * 3
+
+
 def test_a_gradient_with_a_term_for_each_use_of_a_point(cores):
     def program(x, y):
         K = (-_d2(x[..., :14], y[..., :14]) / 40).exp() * (x[..., 14:] * y[..., 14:]).mean(-1)

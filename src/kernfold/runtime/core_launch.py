@@ -51,9 +51,10 @@ class CoreLaunch(CudaLaunch):
     def _numbered(self, steps: list[Step], loaded: Loaded) -> list[tuple[int, Step]]:
         widest = max((leaf.size for leaf in centres(self.study).values()), default=0)
         groups = (padded(self.extent.rows) + padded(self.extent.cols)) // GROUP
-        counts = {-2: widest, -1: groups}
-        first = [(at, steps[0]._replace(tasks=self._batches * count)) for at, count in counts.items() if count]
-        return first + super()._numbered(steps, loaded)
+        fold, *merges = (step for _, step in super()._numbered(steps, loaded))
+        first = [fold._replace(tasks=self._batches * count) for count in (widest, groups) if count]
+        own = list(enumerate(first + [fold] * (1 if self.study.selects else 2)))
+        return own + [(len(own), step) for step in merges]
 
     def _visit(self, arguments: Arguments, memory: Memory, own: Mapping[str, int]) -> None:
         tasks = self.first_step.tasks

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any, Final, NamedTuple
 
@@ -97,14 +98,26 @@ def load_kernel(kernel: Kernel, gpu: int) -> Callable[[int, int, bytes], None]:
     return queue
 
 
+def _loaded_apart(program: Program, device: driver.Device) -> Loaded:
+    """Each kernel is a module of its own, so that all cores can compile."""
+
+    def load(kernel: Kernel) -> Any:
+        (function,) = _compiled(printer.print_module([kernel]), [kernel.name], device)
+        if kernel.shared_bytes:
+            with device:
+                device.allow_shared(function, kernel.shared_bytes)
+        return function
+
+    with ThreadPoolExecutor(get_num_threads(), "kernfold") as pool:
+        return Loaded.of(list(pool.map(load, program.kernels)), program)
+
+
 @lru_cache(maxsize=512)
 def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
+    if schedule.cores:
+        return _loaded_apart(build_program(problem, schedule, maths.LIBRARY), device)
     program, source = generate(problem, schedule)
-    functions = _compiled(source, [kernel.name for kernel in program.kernels], device)
-    if size := program.kernels[0].shared_bytes:
-        with device:
-            device.allow_shared(functions[0], size)
-    return Loaded.of(functions, program)
+    return Loaded.of(_compiled(source, [kernel.name for kernel in program.kernels], device), program)
 
 
 class _Buffer(NamedTuple):

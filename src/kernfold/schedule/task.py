@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import BOOL, INT64, ITEMSIZE
@@ -206,17 +206,6 @@ class Task:
         mask = self._is_row & pair.present if pair and pair.present else self._is_row
         store = pointer.store if pointer.ref.varying else pointer.store_lanes
         store(component, value.cast(pointer.dtype[1:]), mask)
-
-    def shared(self, counts: Mapping[str, int]) -> dict[str, Value]:
-        """Shared memory for so many values of each dtype. Beside tensor cores, it is the memory that they use too."""
-        b, found, size = self.builder, {}, 0
-        if not self.schedule.cores:
-            return {dtype: b.shared(dtype, count) for dtype, count in counts.items()}
-        for dtype, count in counts.items():
-            found[dtype] = b.arena().advance(b.const(size, INT64)).cast(f"*{dtype}")
-            size += count * ITEMSIZE[dtype]
-        self.shared_bytes = max(self.shared_bytes, size)
-        return found
 
     def reserve_scratch(self, dtype: str, count: int) -> int:
         """The place, in bytes, of `count` values a row that are needed only while the task runs."""

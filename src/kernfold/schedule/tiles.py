@@ -50,7 +50,7 @@ class StagedColumns(DirectColumns):
         for dtype, count in counts.items():
             per_load = GROUP_BYTES // ITEMSIZE[dtype]
             self._pitch[dtype] = count if count <= 2 else -(-count // per_load) * per_load
-        self._tiles = task.shared({dtype: pitch * self.length for dtype, pitch in self._pitch.items()})
+        self._tiles = {dtype: task.builder.shared(dtype, pitch * self.length) for dtype, pitch in self._pitch.items()}
 
     def _places(self) -> Iterator[tuple[Node, str, int]]:
         """Each value, its dtype in the tile, and its place among those of that dtype."""

@@ -62,7 +62,9 @@ def pair_cost(found: Study) -> float:
 
 def gain(problem: Problem, found: Study) -> float:
     """The instructions of the direct path over those of this one."""
-    return gpu.gpu_work(body_of(problem)).per_pair / pair_cost(found)
+    body = body_of(problem)
+    # Direct loops load about as often as they compute.
+    return gpu.gpu_work(body).per_pair * (1 + body.has_loops) / pair_cost(found)
 
 
 def _fits_memory(problem: Problem, extent: Extent, found: Study) -> bool:

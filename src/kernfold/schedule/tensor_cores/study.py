@@ -218,7 +218,10 @@ def study(problem: Problem, is_fast: bool) -> Study | None:
     planner = _Planner(problem, form.contractions, is_fast)
     narrow = [at for at, terms in enumerate(form.wide_sums) if not terms]
     wide = [(at, term) for at, terms in enumerate(form.wide_sums) for term in terms]
-    sweeps = [planner.sweep([] if number else narrow, each) for number, each in enumerate(wide or [None])]
+    # Narrow reductions join the first sweep, unless each of its many panels would repeat them.
+    stand_apart = narrow and (not wide or wide[0][1].width > 2 * _PANEL_WORDS)
+    terms = [None, *wide] if stand_apart else wide
+    sweeps = [planner.sweep([] if number else narrow, each) for number, each in enumerate(terms)]
     if not all(_fits(sweep, planner.selects) for sweep in sweeps):
         return None
     scalars = {side: planner.sheets.new_scalars(side, dict(_scalar_keys(sweeps, side))) for side in (ROW, COL)}

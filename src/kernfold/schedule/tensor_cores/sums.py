@@ -1,8 +1,9 @@
-"""Sums, products and log-sum-exps. A task that cannot vouch for its results visits its columns again, directly."""
+"""Sums, products and log-sum-exps. If a task cannot vouch for its results, another kernel does it again, directly."""
 
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -147,6 +148,11 @@ def _sweep(task: Task, study: Study, sweep: Sweep, is_sound: Cell, is_fast: bool
     return results
 
 
+def _retreat(task: Task) -> Value:
+    """Where the task notes whether it gave up."""
+    return task.builder.argument(task.layout.table("retreats"), f"*{INT32}").advance(task.builder.task())
+
+
 def fold(task: Task, problem: Problem, study: Study, is_fast: bool) -> None:
     b = task.builder
     bodies = [body_of(problem), *(sweep.body for sweep in study.sweeps)]
@@ -154,8 +160,7 @@ def fold(task: Task, problem: Problem, study: Study, is_fast: bool) -> None:
     is_sound = Cell(reduce(Value.__and__, Evaluator(task).values_of(conditions, Scope({})), b.const(True, BOOL)))
     results = [_sweep(task, study, sweep, is_sound, is_fast) for sweep in study.sweeps]
     are_sound = b.on_all_rows(is_sound.get())
-    retreats = b.argument(task.layout.table("retreats"), f"*{INT32}").advance(b.task())
-    retreats.store(0, (~are_sound).cast(INT32), b.lane().equals(0))
+    _retreat(task).store(0, (~are_sound).cast(INT32), b.lane().equals(0))
     with b.when(are_sound, is_rare=False):
         folding = Folding(task, problem, problem.reductions, merging=True)
         for narrow, wide in results:
@@ -164,10 +169,13 @@ def fold(task: Task, problem: Problem, study: Study, is_fast: bool) -> None:
             if wide:
                 wide.give(task, folding.accumulators[wide.wide.position])
         folding.conclude()
-    with b.when(~are_sound):
-        task.record_bytes = 0
+    # The next task uses the same memory.
+    b.barrier()
+
+
+def redo(task: Task, problem: Problem) -> None:
+    task.schedule = replace(task.schedule, cores=None)
+    with task.builder.when(_retreat(task).load().cast(BOOL), is_rare=False):
         folding = Folding(task, problem, problem.reductions)
         folding.visit_columns()
         folding.conclude()
-    # The next task uses the same memory.
-    b.barrier()
