@@ -293,8 +293,6 @@ SUITES = {
         Job("kf.matern", 102_400, must=1.2, aim=3, dimension=8, columns=16),
         Job("k-NN", 2048, must=1.3, aim=3, neighbours=20, batches=64),
         Job("k-NN", 32_768, neighbours=256),
-        Job("Gaussian", 16_384, dimension=128),
-        Job("Gaussian", 16_384, columns=128),
     ],
     "cpu": [
         Job("Gaussian", 20_480, must=12, aim=20),
@@ -349,6 +347,7 @@ SUITES = {
         Job("Gaussian", 102_400, must=7, dimension=64, shape="clustered"),
         Job("Matern 5/2", 102_400, dimension=64),
         Job("log-sum-exp", 102_400, dimension=64),
+        Job("Gaussian", 16_384, columns=128),
     ],
     "gpu-uneven": _unpruned(512_000, 0.01),
     "cpu-uneven": _unpruned(50_000, 0.01),
