@@ -36,7 +36,7 @@ def widths():
     best, passed = peak(), []
     print(f"torch's float16 product: {best / 1e12:.0f} TFLOP/s\n")
     print("| work | direct, ms | full, ms | fast, ms | share of that peak | error |\n|---|--:|--:|--:|--:|--:|")
-    jobs = [Job("Gaussian", 102_400, dimension=width) for width in (11, 12, 16, 32, 64, 128)]
+    jobs = [Job("Gaussian", 102_400, dimension=width) for width in (15, 16, 32, 64, 128)]
     jobs += [
         Job("Gaussian", POINTS, dimension=784),
         *(Job("Gaussian", POINTS, columns=count) for count in (16, 32, 64)),

@@ -85,6 +85,7 @@ class Cores:
     is_fast: bool  # with single products in 16 bits
     has_warpgroups: bool  # of 4 warps that multiply together, as on sm_90
     resident: int  # tasks on a multiprocessor
+    direct_rows: int = 1  # of each lane, in a task that is done again directly
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ _PRODUCT_COST: Final = 0.08
 _DOUBLE_PRODUCT_COST: Final = 0.6
 _CONTRACTION_COST: Final = 5
 _WIDE_SUM_COST: Final = 8
+# In fewer dimensions, many pairs are near enough to be summed directly.
+_FEW_NEAR_PAIRS: Final = 16
+_NEAR_PAIRS_COST: Final = 24
 # Direct kernels keep the schedulers so much busier.
 LEAST_GAIN: Final = 1.1
 # What a task does besides, as so many columns, and for each word of its results.
@@ -49,6 +52,9 @@ def pair_cost(found: Study) -> float:
                 packed.format, _PRODUCT_COST
             )
             each += _CONTRACTION_COST + unit * packed.slabs * packed.format.slab
+            each += _NEAR_PAIRS_COST * (
+                bool(packed.centre) and packed.contraction.width < _FEW_NEAR_PAIRS and not found.selects
+            )
         if wide := sweep.wide:
             unit = (
                 _DOUBLE_PRODUCT_COST
@@ -89,16 +95,19 @@ def obstacle(problem: Problem, extent: Extent) -> str:
 
 @lru_cache(maxsize=256)
 def _schedule(problem: Problem, machine: Multiprocessors, is_fast: bool) -> Schedule:
-    """Apart from `cores`, it is that of a task that sums directly."""
+    """Its chunk and tile serve where a task sums directly."""
     found = study(problem, is_fast)
     assert found
     body, cores = body_of(problem), Cores(is_fast, machine.architecture == WARPGROUPS, _RESIDENT[0])
-    *_, single = gpu.gpu_schedules(body)
-    schedule = replace(gpu.with_lanes(body, single, LANES), cores=cores)
+    direct = next(each for each in gpu.gpu_schedules(body) if each.lanes <= LANES)
+    rows = 1 if found.selects else direct.rows_per_lane
+    schedule = replace(gpu.with_lanes(body, direct, LANES // rows), lanes=LANES, rows_per_lane=1, cores=cores)
     if found.selects:
         return replace(schedule, tile=0, chunk=1)
-    is_light = all(tiling(found, sweep, schedule).registers <= _LIGHT_REGISTERS for sweep in found.sweeps)
-    return replace(schedule, cores=replace(cores, resident=_RESIDENT[is_light]))
+    is_light = all(
+        not each.wide and tiling(found, each, schedule).registers <= _LIGHT_REGISTERS for each in found.sweeps
+    )
+    return replace(schedule, cores=replace(cores, resident=_RESIDENT[is_light], direct_rows=rows))
 
 
 def _shortest_span(found: Study) -> int:

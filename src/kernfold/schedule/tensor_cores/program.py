@@ -1,5 +1,7 @@
 """The kernels of a call on the tensor cores, in the order in which they run."""
 
+from dataclasses import replace
+
 from kernfold.problem.problem import Problem
 from kernfold.schedule.body import body_of
 from kernfold.schedule.ir import Builder, Kernel, Library
@@ -16,19 +18,20 @@ def build_program(problem: Problem, schedule: Schedule, library: Library) -> Pro
     assert schedule.cores
     found = study(problem, schedule.cores.is_fast)
     assert found
-    fold, redo = (new_task(Builder(library, body_of(problem).outlined), problem, schedule, False) for _ in range(2))
+    cores, works_in_record = schedule.cores, False
 
-    def kernel(name: str, task: Task) -> Kernel:
-        return Kernel(name, schedule.lanes, task.layout.count, task is fold, task.scratch_bytes, task.builder.body)
+    def task_of(own: Schedule) -> Task:
+        return new_task(Builder(library, body_of(problem).outlined), problem, own, merging=False)
 
-    kernels = [packing.centring_kernel(library, problem, schedule, found)] if packing.centres(found) else []
-    kernels.append(packing.packing_kernel(library, problem, schedule, found))
-    works_in_record = False
+    first = [packing.centring_kernel(library, problem, schedule, found)] if packing.centres(found) else []
+    first.append(packing.packing_kernel(library, problem, schedule, found))
+    task, last = task_of(schedule), merging_kernels(problem, schedule, library)
     if found.selects:
-        works_in_record = selections.fold(fold, problem, found)
+        works_in_record = selections.fold(task, problem, found)
     else:
-        sums.fold(fold, problem, found, schedule.cores.is_fast)
-        sums.redo(redo, problem)
-    kernels.append(kernel("fold", fold)._replace(shared_bytes=fold.shared_bytes, resident=schedule.cores.resident))
-    kernels += [kernel("redo", redo)] * (not found.selects) + merging_kernels(problem, schedule, library)
-    return Program(kernels, fold.record_bytes, works_in_record)
+        sums.fold(task, problem, found, cores.is_fast)
+        direct = replace(schedule, lanes=schedule.lanes // cores.direct_rows, rows_per_lane=cores.direct_rows)
+        last.insert(0, sums.redo(task_of(direct), problem))
+    needs = (task.scratch_bytes, task.builder.body, task.shared_bytes, cores.resident)
+    fold = Kernel("fold", schedule.lanes, task.layout.count, True, *needs)
+    return Program([*first, fold, *last], task.record_bytes, works_in_record)

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import product
 from typing import NamedTuple
 
-from kernfold.formula import node as graph
 from kernfold.formula.dtypes import BOOL, INT32, INT64
 from kernfold.formula.loops import Nest
 from kernfold.problem.problem import Problem
@@ -15,10 +15,10 @@ from kernfold.schedule.accumulators import ACCUMULATORS
 from kernfold.schedule.accumulators.base import Accumulator, Chunk
 from kernfold.schedule.body import body_of, flat
 from kernfold.schedule.evaluate import Evaluator, Scope
-from kernfold.schedule.ir import Cell, Value
+from kernfold.schedule.ir import Cell, Kernel, Value
 from kernfold.schedule.nest import Folding
 from kernfold.schedule.task import Section, Task
-from kernfold.schedule.tensor_cores.products import combined, flattened
+from kernfold.schedule.tensor_cores.products import Grid, combined, flattened
 from kernfold.schedule.tensor_cores.safeguards import Safeguards
 from kernfold.schedule.tensor_cores.sheets import OWN, QUAD
 from kernfold.schedule.tensor_cores.stages import Stages, Step
@@ -75,45 +75,56 @@ class _Pass:
         self._narrow = [[ACCUMULATORS[type(each)](view, each, 0, None) for each in reductions] for view in warp.rows]
         self._wide = results.wide and WideProduct(warp, results.wide, panel, is_fast)
 
-    def _absorb(self, scopes: Sequence[Sequence[Scope]], cells: Sequence[Sequence[Sequence[Cell]]]) -> None:
-        """The cells take the weight of the wide sum at each pair, and any score."""
-        warp, sweep, narrow = self._warp, self._warp.sweep, len(self._warp.sweep.narrow)
-        for row, own in enumerate(scopes):
-            for scope, wanted in zip(own, cells[row], strict=True):
-                assert scope.pair
-                warp.evaluate(row, flat(sweep.body.fast[: narrow + len(wanted)]), scope)
-                for at, cell in enumerate(wanted):
-                    value, present = scope.known[sweep.formula(narrow + at)], scope.pair.present
-                    cell.set(present.where(value, -math.inf if at else 0) if present else value)
-            for accumulator, inputs in zip(self._narrow[row], sweep.body.fast, strict=False):
-                for start in range(0, len(own), OWN):
-                    accumulator.absorb(Chunk(Evaluator(warp.rows[row]), own[start : start + OWN], Nest(), inputs))
+    def _masks(self, step: Step) -> Grid:
+        """Which pairs are present."""
+        warp, columns = self._warp, self._warp.columns()
+        ends = zip(warp.from_owners(step.low), warp.from_owners(step.high), strict=True)
+        return [[(low <= at) & (at < high) for at in columns] for low, high in ends]
+
+    def _absorb_narrow(self, scopes: Sequence[Sequence[Scope]], masks: Grid | None) -> None:
+        warp, inputs = self._warp, self._warp.sweep.body.fast[: len(self._warp.sweep.narrow)]
+        for row, accumulators in enumerate(self._narrow):
+            own = []
+            for column, (known, pair, _) in enumerate(scopes[row]):
+                assert pair
+                own.append(Scope(dict(known), pair._replace(present=masks[row][column] if masks else None)))
+                warp.evaluate(row, flat(inputs), own[-1])
+            for (accumulator, wanted), start in product(
+                zip(accumulators, inputs, strict=True), range(0, len(own), OWN)
+            ):
+                accumulator.absorb(Chunk(Evaluator(warp.rows[row]), own[start : start + OWN], Nest(), wanted))
 
     def step(self, step: Step) -> None:
         warp, b, sweep = self._warp, self._b, self._warp.sweep
-        scopes, columns = warp.scopes(step), warp.columns()
-        zeros = [b.const(0, sweep.wide.term.weight.dtype)] * (1 + sweep.wide.is_softmax) if sweep.wide else []
+        scopes = warp.scopes(step)
         if self._safeguards:
             self._safeguards.contract(step, scopes)
-        cells = [[[*map(Cell, zeros)] for _ in columns] for _ in scopes]
-
-        def copied(scope: Scope, present: Value | None = None) -> Scope:
-            assert scope.pair
-            return Scope(dict(scope.known), scope.pair._replace(present=present))
-
-        is_edge = warp.stages.is_edge(step)
-        with b.when(~is_edge, is_rare=False):
-            self._absorb([[*map(copied, row)] for row in scopes], cells)
-        with b.when(is_edge):
-            ends = zip(warp.from_owners(step.low), warp.from_owners(step.high), scopes, strict=True)
-            masked = [[*map(copied, row, ((lo <= at) & (at < hi) for at in columns))] for lo, hi, row in ends]
-            self._absorb(masked, cells)
+        # The weight of the wide sum at each pair, and any score.
+        roots = [sweep.formula(len(sweep.narrow) + at) for at in range(1 + sweep.wide.is_softmax if sweep.wide else 0)]
+        cells = [
+            [[Cell(warp.evaluate(row, [root], each)[0]) for each in own] for row, own in enumerate(scopes)]
+            for root in roots
+        ]
+        # Beside a streamed contraction, masks cost less than a second version of the code takes to compile.
+        is_edge = b.const(True, BOOL) if warp.tiling.streamed else warp.stages.is_edge(step)
+        if sweep.narrow and not warp.tiling.streamed:
+            with b.when(~is_edge, is_rare=False):
+                self._absorb_narrow(scopes, None)
+        with b.when(is_edge, is_rare=not warp.tiling.streamed):
+            masks = self._masks(step)
+            self._absorb_narrow(scopes, masks)
+            for grid, absent in zip(cells, (0, -math.inf), strict=False):
+                for cell, present in zip(flattened(grid), flattened(masks), strict=True):
+                    cell.set(present.where(cell.get(), absent))
         if self._wide:
-            weights = [[own[0].get() for own in row] for row in cells]
-            if sweep.wide and sweep.wide.is_softmax:
-                shares = self._wide.softmax_weights([[own[1].get() for own in row] for row in cells])
-                is_plain = sweep.formula(len(sweep.narrow)) is graph.const(1, zeros[0].dtype)
-                weights = shares if is_plain else combined(Value.__mul__, shares, weights)
+            weights, *scores = ([[cell.get() for cell in row] for row in grid] for grid in cells)
+            if scores:
+                shares = self._wide.softmax_weights(scores[0])
+                weights = (
+                    shares
+                    if roots[0].op == "const" and roots[0].attr == 1
+                    else combined(Value.__mul__, shares, weights)
+                )
             self._wide.absorb(step, weights)
 
     def settle(self) -> Value:
@@ -173,9 +184,11 @@ def fold(task: Task, problem: Problem, study: Study, is_fast: bool) -> None:
     b.barrier()
 
 
-def redo(task: Task, problem: Problem) -> None:
+def redo(task: Task, problem: Problem) -> Kernel:
+    """`task` has the rows of the fold's, on lanes of its own."""
     task.schedule = replace(task.schedule, cores=None)
     with task.builder.when(_retreat(task).load().cast(BOOL), is_rare=False):
         folding = Folding(task, problem, problem.reductions)
         folding.visit_columns()
         folding.conclude()
+    return folding.kernel("redo", task.schedule.branch_free)

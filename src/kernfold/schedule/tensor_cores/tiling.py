@@ -64,9 +64,8 @@ def _registers(sweep: Sweep, shape: Shape) -> int:
         kept += wide.panel // 4 * size * (3 if wide.centre else 1)
         passing += max(pairs * 3 // 2, pairs * size)
     else:
-        passing += 32 * (slabs > 2) + 32 * sum(
-            each.format is Format.DOUBLE and bool(each.centre) for each in sweep.contractions
-        )
+        doubles = sum(each.format is Format.DOUBLE and bool(each.centre) for each in sweep.contractions)
+        passing += pairs * (body.result_words > 2) + 32 * (slabs > 2) + 32 * doubles
     return kept * rows + passing + (kept * rows + _SECOND_TILE + 8 * min(slabs, 4)) * shape.together
 
 
@@ -91,7 +90,7 @@ def _shapes(study: Study, sweep: Sweep, has_warpgroups: bool) -> Iterator[Shape]
     if study.selects:
         yield from [Shape(2, 2)] * is_long + [Shape(2, 1), Shape(2, 2, streamed=True), Shape(2, 1, streamed=True)]
         return
-    yield from [Shape(1, 2, together=True), Shape(1, 2)] if is_long else [Shape(2, 1)]
+    yield from [Shape(1, 2, together=True), Shape(1, 2)] if is_long else [Shape(2, 1)] * bool(sweep.contractions)
     if sweep.wide or not sweep.contractions:
         yield from (Shape(1, 2), Shape(1, 1))
     if sweep.contractions:
