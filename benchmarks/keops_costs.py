@@ -102,10 +102,13 @@ def compare_workflows(device):
     print("| program | kernels | empty cache, s | full cache, s | added by a kernel, s |\n|---|--:|--:|--:|--:|")
     passed = []
     for test in re.findall(r"^def (test_\w+)", WORKFLOWS.read_text(), re.MULTILINE):
-        # A first run leaves the program's own imports in the system's caches.
-        with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as folder:
-            _, cold, warm = (workflow_seconds(test, device, each) for each in (first, folder, folder))
-            kernels = len([*Path(folder).glob("*.kernel")])
+        runs = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as folder:
+                runs.append([workflow_seconds(test, device, folder) for _ in range(2)])
+                kernels = len([*Path(folder).glob("*.kernel")])
+        # A program's own time varies by more than a kernel takes to compile.
+        cold, warm = map(min, zip(*runs, strict=True))
         passed.append((each := (cold - warm) / kernels) <= MOST_SECONDS_A_KERNEL)
         name = test.removeprefix("test_").replace("_", " ")
         print(f"| {name} | {kernels} | {cold:.1f} | {warm:.1f} | {each:.2f}{' OVER' * (not passed[-1])} |", flush=True)
