@@ -77,6 +77,17 @@ def test_formulas_and_reductions(name, cores):
     assert cores.retreats == [0]
 
 
+def test_options_of_reductions(cores):
+    x, y = clouds(70, 150, 32, device=cores.device, **SINGLE)
+    bias, w = (random(150, seed=seed, device=cores.device, **SINGLE) for seed in (3, 4))
+    d2, dense = lazy_sqdist(x, y), dense_sqdist(x, y)
+    assert_close((d2 + kf.cols(bias, 0)).argmin(1), (dense + exact(bias)).argmin(1))
+    assert_close(d2.sum(1, compensated=True), dense.sum(1), 3e-6)
+    assert_close((-d2).logsumexp(1, weights=kf.cols(w, 0)), (exact(w).log() - dense).logsumexp(1), 3e-6)
+    assert_close((d2 < 3).any(1), (dense < 3).any(1))
+    assert len(cores.launches) == 4 and not any(cores.retreats)
+
+
 @pytest.mark.parametrize("columns", [12, 64, 150])
 @on_all_cards
 def test_many_columns_keep_the_digits_of_each(columns, dtype, cores):
