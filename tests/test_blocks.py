@@ -163,6 +163,18 @@ def test_pair_sets(name, pieces, launches):
     assert_blocked([launch for launch in launches if launch.itinerary and not launch.plan.schedule.walk.by_lists])
 
 
+@pytest.mark.parametrize(("lowest", "highest"), [(0, 199), (-3, 2), (-400, -290)])
+@pytest.mark.parametrize("width", [64, 67])
+def test_diagonals_are_stored_a_few_columns_at_a_time(lowest, highest, width, dtype, launches):
+    x, y = clouds(ROWS, ROWS + 9, width, dtype=dtype)
+    offsets = torch.arange(ROWS + 9) - torch.arange(ROWS)[:, None]
+    got = (kf.rows(x) * kf.cols(y)).sum(-1).on(kf.pairs.band(lowest, highest)).values()
+    assert_close(got, (x.double() @ y.double().T)[(lowest <= offsets) & (offsets <= highest)])
+    if highest - lowest > 100 > -lowest:
+        (schedule,) = (launch.plan.schedule for launch in launches)
+        assert schedule.registers and schedule.prefetched and schedule.block == schedule.chunk
+
+
 def test_a_value_outside_the_band_leaves_no_trace(launches):
     x, y, _, v = _inputs(20, torch.float32, 9, ROWS, ROWS, grad=False)
     score = (kf.rows(x) * kf.cols(y)).sum(-1).on(kf.pairs.band(None, 0))

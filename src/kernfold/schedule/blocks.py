@@ -78,7 +78,7 @@ class BlockedColumns:
         for start in self._builder.loop(0, count, chunk):
             positions = [start + ahead for ahead in range(chunk)]
             within = (position.at_most(count - 1) for position in positions)
-            yield positions, [self._scope(first + at, at, kept, ahead) for ahead, at in enumerate(within)]
+            yield positions, [self._scope((first + at).opaque(), at, kept, ahead) for ahead, at in enumerate(within)]
 
     def _contract(self, node: Node, earlier: Sequence[Node], first: Value, count: Value) -> None:
         nodes, run = at_each_column([node], earlier), self._evaluator.run_length(node)

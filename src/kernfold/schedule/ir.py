@@ -208,6 +208,10 @@ class Value:
         """A varying value that is known to be the same on all lanes, as a uniform one."""
         return self.builder.define("first_lane", (self,), self.dtype, varying=False)
 
+    def opaque(self) -> Value:
+        """The same value, which LLVM will not work out anew before each loop that uses it. Only for the CPU."""
+        return self.builder.define("opaque", (self,), self.dtype)
+
     def advance(self, elements: Value) -> Value:
         return self.builder.define("advance", (self, elements), self.dtype)
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from kernfold.formula.dtypes import BOOL, INT64, ITEMSIZE
 from kernfold.formula.node import COL, ROW, Axes
 from kernfold.problem.problem import Problem
 from kernfold.schedule.arguments import ArgumentLayout
-from kernfold.schedule.ir import CACHE_LINE, Builder, Value
+from kernfold.schedule.ir import Builder, Value
 from kernfold.schedule.plan import Schedule
 from kernfold.schedule.storage import pointer_dtype
-
-_MOST_PREFETCHED_LINES: Final = 8
 
 
 def quotient_and_rest(a: Value, b: Value) -> tuple[Value, Value]:
@@ -139,13 +137,8 @@ class Task:
         return {"index": entry}
 
     def prefetch(self, position: Value) -> None:
-        """Start loading the columns of a later step."""
-        pair = self.pair_at((position + self.schedule.prefetched).at_most(self.stop - 1))
-        for slot, axes in dict.fromkeys(leaf.attr[:2] for leaf in self._problem.leaves if leaf.attr[1] == (COL,)):
-            leaf = self._problem.operands[slot]
-            point, per_line = self.point(slot, axes, leaf.size, pair), CACHE_LINE // ITEMSIZE[leaf.dtype]
-            for component in range(0, leaf.size, per_line)[:_MOST_PREFETCHED_LINES]:
-                self.builder.perform("prefetch", point, attr=component)
+        """Start loading what the step at some later position needs."""
+        raise NotImplementedError
 
     def _size(self, name: str) -> Value:
         return self.builder.argument(self.layout.size(name))

@@ -72,9 +72,9 @@ def gather(dtype: str, lanes: int) -> tuple[str, str]:
     )
 
 
-def gather_group(name: str, pointers: str, offset: int, dtype: str, lanes: int) -> list[str]:
+def gather_group(name: str, addresses: Sequence[str], dtype: str) -> list[str]:
     """Defines `name.0`, `name.1` and so on: one short load for each lane, transposed within blocks of that length."""
-    element, count = ELEMENT[dtype], GROUP_BYTES // ITEMSIZE[dtype]
+    element, count, lanes = ELEMENT[dtype], GROUP_BYTES // ITEMSIZE[dtype], len(addresses)
     lines: list[str] = []
 
     def define(expression: str) -> str:
@@ -88,9 +88,7 @@ def gather_group(name: str, pointers: str, offset: int, dtype: str, lanes: int) 
     def loaded(chosen: Sequence[int]) -> str:
         if half := len(chosen) // 2:
             return shuffled(loaded(chosen[:half]), loaded(chosen[half:]), half * count, range(2 * half * count))
-        pointer = define(f"extractelement <{lanes} x ptr> %{pointers}, i32 {chosen[0]}")
-        address = define(f"getelementptr {element}, ptr {pointer}, i64 {offset}")
-        return define(f"load <{count} x {element}>, ptr {address}, align {ITEMSIZE[dtype]}")
+        return define(f"load <{count} x {element}>, ptr {addresses[chosen[0]]}, align {ITEMSIZE[dtype]}")
 
     vectors, half = [loaded(range(first, lanes, count)) for first in range(count)], count // 2
     lower = [at - at % count + at % count // 2 + at % 2 * lanes for at in range(lanes)]

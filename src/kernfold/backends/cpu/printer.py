@@ -70,6 +70,8 @@ class _Function:
         self._lines: list[str] = []
         self._count = 0
         self._loops: list[str] = []
+        # Varying pointers that are another one plus a uniform offset.
+        self._advanced: dict[Ref, tuple[Ref, ...]] = {}
         self._block(kernel.body)
         self.lines = self._cells + self._lines
 
@@ -123,11 +125,13 @@ class _Function:
             elif statement.op == "prefetch":
                 for address in self._lane_addresses(statement):
                     self._prefetch(address, locality=3)
+            elif statement.op == "store_lanes" and len(statement.args) > 2:
+                self._masked_store(statement)
             elif statement.result is None:
                 self._lines.append(self._effect(statement))
             elif statement.op == "gather_group":
-                name, pointers = statement.result.name, statement.args[0].name
-                self._lines += helpers.gather_group(name, pointers, statement.attr, statement.result.dtype, self._lanes)
+                addresses = list(self._lane_addresses(statement))
+                self._lines += helpers.gather_group(statement.result.name, addresses, statement.result.dtype)
             elif statement.op == "cell":
                 self._cells.append(f"%{statement.result.name} = alloca {self._type(*statement.result[1:3])}")
             else:
@@ -136,13 +140,13 @@ class _Function:
     def _loop(self, loop: Loop) -> None:
         name, kind = loop.index.name, ELEMENT[loop.index.dtype]
         start, stop = self._name(loop.start, False), self._name(loop.stop, False)
-        any_turn = self._temporary(f"icmp slt {kind} {start}, {stop}")
-        self._lines += [
-            f"br i1 {any_turn}, label %{name}.enter, label %{name}.done",
-            f"{name}.enter:",
-            f"br label %{name}.turn",
-            f"{name}.turn:",
-        ]
+        # No pass folds constants, and a way round the loop would cost a copy of each variable.
+        if loop.start.name or loop.stop.name or loop.start.constant >= loop.stop.constant:
+            any_turn = self._temporary(f"icmp slt {kind} {start}, {stop}")
+            self._lines.append(f"br i1 {any_turn}, label %{name}.enter, label %{name}.done")
+        else:
+            self._lines.append(f"br label %{name}.enter")
+        self._lines += [f"{name}.enter:", f"br label %{name}.turn", f"{name}.turn:"]
         self._define(loop.index, f"phi {kind} [{start}, %{name}.enter], [%{name}.next, %{name}.step]")
         self._loops.append(name)
         self._block(loop.body)
@@ -185,13 +189,15 @@ class _Function:
         return self._temporary(f"getelementptr {stored}, {self._typed(pointer, pointer.varying)}, i64 {do.attr}")
 
     def _lane_addresses(self, do: Do) -> Iterator[str]:
-        """The offset is added last, so that accesses to one point share the work of taking its vector apart."""
-        pointer = do.args[0]
+        """Uniform offsets are added last, so that accesses to one point share the work of taking its vector apart."""
+        pointer, *steps = self._advanced.get(do.args[0], do.args[:1])
         for lane in range(self._lanes if pointer.varying else 1):
-            start = self._name(pointer, False)
+            address = self._name(pointer, False)
             if pointer.varying:
-                start = self._temporary(f"extractelement {self._typed(pointer, True)}, i32 {lane}")
-            yield self._temporary(f"getelementptr {STORED[pointer.dtype[1:]]}, ptr {start}, i64 {do.attr}")
+                address = self._temporary(f"extractelement {self._typed(pointer, True)}, i32 {lane}")
+            for offset in (*(self._typed(step, False) for step in steps), f"i64 {do.attr}"):
+                address = self._temporary(f"getelementptr {STORED[pointer.dtype[1:]]}, ptr {address}, {offset}")
+            yield address
 
     def _prefetch(self, address: str, locality: int) -> None:
         for_reading = [("ptr", address), ("i32", "0"), ("i32", str(locality)), ("i32", "1")]
@@ -210,8 +216,6 @@ class _Function:
         target, value = do.args[:2]
         if do.op == "set":
             return f"store {self._typed(value, target.varying)}, ptr %{target.name}"
-        if do.op == "store_lanes" and len(do.args) > 2:
-            return self._masked_store(do)
         if do.op == "store_lanes":
             return f"store {self._typed(value, True)}, ptr {self._address(do)}, align {ITEMSIZE[value.dtype]}"
         assert do.op == "store", do
@@ -221,7 +225,7 @@ class _Function:
         pointers = f"{self._type(target.dtype, True)} {self._address(do)}"
         return f"call fastcc void @{name}({self._typed(value, True)}, {pointers}, {self._typed(do.args[2], True)})"
 
-    def _masked_store(self, do: Do) -> str:
+    def _masked_store(self, do: Do) -> None:
         _, value, mask = do.args
         stored, values = f"<{self._lanes} x {STORED[value.dtype]}>", self._name(value, True)
         if value.dtype == BOOL:
@@ -230,7 +234,19 @@ class _Function:
         # The next rows go to the next line. Each column is a stream of its own, which is too many for the hardware.
         self._prefetch(self._temporary(f"getelementptr i8, ptr {address}, i64 {CACHE_LINE}"), locality=2)
         args = [(stored, values), ("ptr", address), ("i32", "1"), self._typed(mask, True).rpartition(" ")[::2]]
-        return self._call("void", f"llvm.masked.store.v{self._lanes}{MANGLED[value.dtype]}.p0", args)
+        # Most masks are full, and AMD's processors without AVX-512 take many times as long over a masked store.
+        is_full = self._temporary(f"icmp eq {self._lane_bits(mask)}, -1")
+        label = f"store{self._count}"
+        self._lines += [
+            f"br i1 {is_full}, label %{label}.full, label %{label}.masked",
+            f"{label}.full:",
+            f"store {stored} {values}, ptr {address}, align 1",
+            f"br label %{label}.done",
+            f"{label}.masked:",
+            self._call("void", f"llvm.masked.store.v{self._lanes}{MANGLED[value.dtype]}.p0", args),
+            f"br label %{label}.done",
+            f"{label}.done:",
+        ]
 
     def _load(self, do: Do, result: Ref) -> str:
         target, address = do.args[0].dtype[1:], self._address(do)
@@ -297,6 +313,8 @@ class _Function:
             return f"icmp {test} {self._lane_bits(first._replace(name=joined[1:]))}, {bits}"
         if op == "count_bits":
             return self._call(kind, f"llvm.ctpop.{kind}", [(kind, self._name(first, False))])
+        if op == "opaque":
+            return f"freeze {self._typed(first, varying)}"
         if op == "first_lane":
             return f"extractelement {self._typed(first, True)}, i32 0"
         if op == "get":
@@ -306,6 +324,8 @@ class _Function:
         if op in ("load", "load_input", "load_lanes", "gather"):
             return self._load(do, result)
         if op == "advance":
+            if first.varying and not do.args[1].varying:
+                self._advanced[result] = do.args
             return f"getelementptr {STORED[first.dtype[1:]]}, {', '.join(self._typed(a, a.varying) for a in do.args)}"
         if op == "cast":
             return self._cast(first, result)

@@ -58,6 +58,10 @@ def _for_ranges(schedule: Schedule, walk: Walk, are_long: bool = False) -> Sched
     return replace(schedule, chunk=chunk, block=min(schedule.block, BLOCK), prescaled=prescaled, walk=walk)
 
 
+def _only_stores(body: Body) -> bool:
+    return all(isinstance(reduction, Dense) for reduction in body.reductions)
+
+
 def _cpu_plan(problem: Problem, unit: VectorUnit, outline: Outline, batches: int, pairs: int) -> PairPlan:
     body, walk = body_of(problem), outline.walk
     work = cpu_work(body)
@@ -74,7 +78,12 @@ def _cpu_plan(problem: Problem, unit: VectorUnit, outline: Outline, batches: int
     if body.row_words > _CPU_REGISTERS and not (body.has_loops or schedule.registers):
         # A wide pair has enough independent work of its own, and more would only spill.
         schedule = replace(schedule, rows_per_lane=1, chunk=1)
-    schedule = replace(schedule, prefetched=(BLOCK if schedule.registers else _PREFETCHED_COLUMNS) * walk.sorted_cols)
+    if schedule.registers and _only_stores(body):
+        # A few stores at a time drain during the next contractions, where a whole tile's would stall them.
+        chunk = largest_power_of_two(schedule.chunk, _LONGEST_CHUNK)
+        schedule = replace(schedule, chunk=chunk, block=chunk, prefetched=_PREFETCHED_COLUMNS)
+    elif walk.sorted_cols:
+        schedule = replace(schedule, prefetched=BLOCK if schedule.registers else _PREFETCHED_COLUMNS)
     steps, longest = outline.steps(schedule.rows_per_task)
     return PairPlan(
         schedule, cpu_span(work, schedule, batches * steps, longest), schedule.rows_per_lane * work.per_pair
@@ -101,7 +110,7 @@ def gpu_list_schedule(body: Body, walk: Walk) -> Schedule:
 
 def _gpu_plan(body: Body, machine: Multiprocessors, outline: Outline, batches: int, pairs: int) -> PairPlan:
     work, schedulers = gpu.gpu_work(body), machine.count * gpu.WARP_SCHEDULERS
-    merges = not all(isinstance(reduction, Dense) for reduction in body.reductions)
+    merges = not _only_stores(body)
     if outline.walk.by_lists:
         shortest = max(_SHORTEST_LIST, 4 * work.list_length) if merges else BLOCK
         span = max(batches * pairs // (schedulers * _BUSY_WARPS * gpu.WARP), shortest)

@@ -103,7 +103,7 @@ class Schedule:
     branch_free: bool = False  # the inner loop, which then gains more from registers than from resident threads
     prescaled: bool = False  # with a second loop, for rows near the origin
     unshifted: int = 0  # the chunk of a first loop, which sums a log-sum-exp's terms as they are while that is safe
-    prefetched: int = 0  # how many steps ahead scattered columns are asked for
+    prefetched: int = 0  # how many steps ahead scattered columns and results are asked for
     split: bool = False  # tasks leave partial results, which a second kernel merges
     batch_rank: int = 1
     index_dtype: str = "int32"

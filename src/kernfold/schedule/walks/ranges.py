@@ -5,14 +5,19 @@
 the set is the shift, plus the entry of `offsets` at the position on one side, plus the position on the other.
 """
 
+import math
 from collections.abc import Iterator
+from typing import Final
 
-from kernfold.formula.dtypes import INT32, INT64, LARGEST
+from kernfold.formula.dtypes import INT32, INT64, ITEMSIZE, LARGEST
+from kernfold.formula.node import COL, PAIR, ROW, Node
 from kernfold.problem.problem import Problem
-from kernfold.schedule.ir import Builder, Value
+from kernfold.schedule.ir import CACHE_LINE, Builder, Value
 from kernfold.schedule.plan import Numbering, Schedule
 from kernfold.schedule.task import Pair
 from kernfold.schedule.walks.stages import StageTask
+
+_MOST_PREFETCHED_LINES: Final = 8
 
 
 class RangesTask(StageTask):
@@ -67,6 +72,29 @@ class RangesTask(StageTask):
             offset = self._table("offsets", position).gather() + self._shift
             number, first_number = offset + self.row_position, offset + self._first_row
         return Pair(column, column, present.where(number, 0) if present and number else number, present, first_number)
+
+    def prefetch(self, position: Value) -> None:
+        pair = self.pair_at((position + self.schedule.prefetched).at_most(self.stop - 1))
+        for slot, leaf in self._operands_along(COL) if self._walk.sorted_cols else ():
+            self._prefetch_lines(self.point(slot, (COL,), leaf.size, pair), leaf.size, leaf.dtype)
+        for number, result in enumerate(self._problem.results):
+            if pair.first_number and result.axes == (PAIR,) and math.prod(result.shape) == 1:
+                start = self.result_pointer(number, pair)
+                self._prefetch_lines(start, self.own_rows, result.dtype)
+                self.builder.perform("prefetch", start, attr=self.own_rows - 1)
+        # The tasks of a narrow band are short, and each takes the next rows. Two steps ask for a line of those.
+        for slot, leaf in self._operands_along(ROW) if self._walk.banded else ():
+            size, per_step = self.own_rows * leaf.size, CACHE_LINE // (2 * ITEMSIZE[leaf.dtype])
+            step = ((position - self.start) * per_step).at_most(size - 1)
+            self.builder.perform("prefetch", self._arrays[slot].advance(self._first_row * leaf.size + step), attr=size)
+
+    def _operands_along(self, axis: int) -> list[tuple[int, Node]]:
+        slots = dict.fromkeys(leaf.attr[0] for leaf in self._problem.leaves if leaf.attr[1] == (axis,))
+        return [(slot, self._problem.operands[slot]) for slot in slots]
+
+    def _prefetch_lines(self, start: Value, count: int, dtype: str) -> None:
+        for element in range(0, count, CACHE_LINE // ITEMSIZE[dtype])[:_MOST_PREFETCHED_LINES]:
+            self.builder.perform("prefetch", start, attr=element)
 
     def has_pairs(self) -> Value:
         return self._ranges[0] < self._ranges[1]
