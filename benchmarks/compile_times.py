@@ -79,5 +79,6 @@ def main():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty:
-        os.environ["KERNFOLD_CACHE_DIR"] = empty
+        # NVRTC keeps a cache of its own.
+        os.environ["KERNFOLD_CACHE_DIR"] = os.environ["CUDA_CACHE_PATH"] = empty
         sys.exit(main())

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -90,28 +92,36 @@ def _parts(result):
 
 
 def workflow_seconds(test, device, folder):
-    """In a process of its own, whose start is not timed."""
+    """In a process of its own with two threads, whose start is not timed."""
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    environment = {**os.environ, **hidden, "KERNFOLD_CACHE_DIR": folder, "KERNFOLD_TEST_DEVICES": device}
+    # NVRTC keeps a cache of its own.
+    caches = {"KERNFOLD_CACHE_DIR": folder, "CUDA_CACHE_PATH": folder}
+    cores = {"KERNFOLD_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"}
+    environment = {**os.environ, **hidden, **caches, **cores, "KERNFOLD_TEST_DEVICES": device}
     command = [sys.executable, "-m", "pytest", f"{WORKFLOWS}::{test}", f"--junitxml={folder}/report.xml"]
     subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
     return sum(float(case.get("time")) for case in ElementTree.parse(f"{folder}/report.xml").iter("testcase"))
 
 
+def cold_and_warm(test, device):
+    """Its kernels and the best of three times, since a program's own time varies by more than a kernel takes."""
+    runs = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            runs.append([workflow_seconds(test, device, folder) for _ in range(2)])
+            # On a GPU, a fold's merging pass has a file of its own, which does not count.
+            kernels = sum(bool(re.search(rb"\Wfold\0", path.read_bytes())) for path in Path(folder).glob("*.kernel"))
+    return kernels, *map(min, zip(*runs, strict=True))
+
+
 def compare_workflows(device):
     print("| program | kernels | empty cache, s | full cache, s | added by a kernel, s |\n|---|--:|--:|--:|--:|")
-    passed = []
-    for test in re.findall(r"^def (test_\w+)", WORKFLOWS.read_text(), re.MULTILINE):
-        runs = []
-        for _ in range(3):
-            with tempfile.TemporaryDirectory() as folder:
-                runs.append([workflow_seconds(test, device, folder) for _ in range(2)])
-                kernels = len([*Path(folder).glob("*.kernel")])
-        # A program's own time varies by more than a kernel takes to compile.
-        cold, warm = map(min, zip(*runs, strict=True))
-        passed.append((each := (cold - warm) / kernels) <= MOST_SECONDS_A_KERNEL)
-        name = test.removeprefix("test_").replace("_", " ")
-        print(f"| {name} | {kernels} | {cold:.1f} | {warm:.1f} | {each:.2f}{' OVER' * (not passed[-1])} |", flush=True)
+    tests, passed = re.findall(r"^def (test_\w+)", WORKFLOWS.read_text(), re.MULTILINE), []
+    with ThreadPoolExecutor(max(kf.get_num_threads() // 2, 1)) as pool:
+        for test, (kernels, cold, warm) in zip(tests, pool.map(cold_and_warm, tests, repeat(device)), strict=True):
+            passed.append((each := (cold - warm) / kernels) <= MOST_SECONDS_A_KERNEL)
+            name, verdict = test.removeprefix("test_").replace("_", " "), " OVER" * (not passed[-1])
+            print(f"| {name} | {kernels} | {cold:.1f} | {warm:.1f} | {each:.2f}{verdict} |", flush=True)
     return all(passed)
 
 

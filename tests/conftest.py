@@ -65,8 +65,9 @@ def launches(monkeypatch):
 
 @pytest.fixture(params=["as planned", "in pieces"])
 def pieces(request, monkeypatch):
-    """The second time, rows of a pair set are cut short, and torch builds the tables even on the CPU."""
+    """The second time, rows of a pair set are cut short, torch builds the tables, and a GPU's loops are unrolled."""
     if request.param == "in pieces":
+        monkeypatch.setattr(gpu_plans, "SMALL_CALL", 0)
         choose = launch.choose_pair_plan
         monkeypatch.setattr(launch, "choose_pair_plan", lambda *args: choose(*args)._replace(span=32))
         monkeypatch.setattr(torch_framework._HOST, "tools", torch_tools(None))
@@ -106,7 +107,7 @@ class Cores(NamedTuple):
 
 @pytest.fixture
 def cores(monkeypatch, request):
-    """Calls of any size go to the tensor cores: those of the GPU, or else emulated ones if asked for.
+    """Calls of any size go to the tensor cores: those of the GPU, or else emulated ones.
 
     With the parameter "by warps", an sm_90 uses the instructions of other cards.
     """
@@ -115,8 +116,8 @@ def cores(monkeypatch, request):
     found = Cores("cuda" if "cuda" in _devices() else "cpu", [], [])
     visit, place_launch = CoreLaunch._visit, Place.launch
     if found.device == "cpu":
-        if os.environ.get("KERNFOLD_TEST_EMULATOR") != "1" or not emulator.IS_AVAILABLE:
-            pytest.skip("needs a GPU, or KERNFOLD_TEST_EMULATOR=1 and g++ on x86-64")
+        if not emulator.IS_AVAILABLE:
+            pytest.skip("needs a GPU, or g++ on x86-64")
         emulator.Device(os.environ["KERNFOLD_CACHE_DIR"]).stand_in(monkeypatch)
         monkeypatch.setattr(Place, "launch", lambda self, *args: place_launch(self, *args[:2], 0, args[3]))
 

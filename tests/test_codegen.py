@@ -98,6 +98,13 @@ def test_cuda_compiles_every_reduction_on_every_schedule(name, dtype, launches):
         _compile_for_cuda(launch.problem, _schedule(launch, H100, 5, 50), [next(architectures)])
 
 
+def test_only_small_calls_on_a_gpu_go_without_unrolling(launches):
+    (launch,) = _reduce("sum", launches)
+    assert _schedule(launch, H100, 300, 300).chunk == 2
+    for rows, cols in [(1000, 1000), (10_000, 10_000), (8, 10**7), (10**7, 32)]:
+        assert _schedule(launch, H100, rows, cols).chunk >= 8
+
+
 @needs_nvrtc
 def test_cuda_compiles_the_unshifted_log_sum_exp(dtype, launches):
     (launch,) = _reduce("logsumexp", launches, dtype=dtype)

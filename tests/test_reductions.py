@@ -18,7 +18,9 @@ from support import (
 )
 
 import kernfold as kf
+from kernfold.runtime.dispatch import launch_for
 from kernfold.schedule.plan import Multiprocessors, choose_plan
+from kernfold.schedule.plan import gpu as gpu_plans
 
 # Around the edges of vectors, chunks, blocks, tiles and tasks.
 SIZES = [(1, 1), (1, 33), (2, 7), (15, 31), (17, 32), (63, 129), (65, 511), (129, 513), (513, 1025), (2100, 2500)]
@@ -45,6 +47,15 @@ def test_every_reduction_at_every_size(m, n, device, dtype):
     # On a grid, distances are exact in either precision and ties are frequent.
     x, y = ((16 * points).round() / 16 for points in clouds(m, n, dtype=dtype, device=device))
     _check_all(lazy_sqdist(x, y), dense_sqdist(x, y), random(n, 2, dtype=dtype, device=device), min(5, n))
+
+
+@pytest.mark.parametrize(("m", "n"), [(67, 131), (3, 70_001)])
+def test_every_reduction_with_the_unrolled_loops_of_larger_calls(m, n, gpu, dtype, launches, monkeypatch, request):
+    monkeypatch.setattr(gpu_plans, "SMALL_CALL", 0)
+    launch_for.cache_clear()
+    request.addfinalizer(launch_for.cache_clear)
+    test_every_reduction_at_every_size(m, n, gpu, dtype)
+    assert launches[0].plan.schedule.chunk > 2
 
 
 @pytest.mark.parametrize(("m", "n", "split"), [(1_013_759, 45, False), (50_687, 20_011, True)])

@@ -110,6 +110,25 @@ def test_cgroup_quotas(tmp_path, membership, files, want):
     assert cores.quota_cores(tmp_path, tmp_path / "membership") == want
 
 
+def test_kernels_compile_side_by_side_or_else_in_the_caller(monkeypatch):
+    kf.set_num_threads(3)
+    everyone = threading.Barrier(3, timeout=30)
+
+    def meet(item):
+        everyone.wait()
+        return 1 / item
+
+    assert threads.side_by_side(meet, [1, 2, 4]) == [1, 0.5, 0.25]
+    with pytest.raises(ZeroDivisionError):
+        threads.side_by_side(meet, [1, 0, 4])
+
+    def refuse(*args):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", refuse)
+    assert threads.side_by_side(abs, [-1, -2, 3]) == [1, 2, 3]
+
+
 def test_callers_in_several_threads(device):
     jobs = [clouds(700, 900, 5 + job % 3, device=device) for job in range(9)]
     with ThreadPoolExecutor(4) as pool:

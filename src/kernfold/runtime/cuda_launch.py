@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any, Final, NamedTuple
 
@@ -19,6 +18,7 @@ from kernfold.runtime.cores import get_num_threads
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.steps import Ready, Route
+from kernfold.runtime.threads import side_by_side
 from kernfold.schedule.arguments import with_scratch
 from kernfold.schedule.body import body_of
 from kernfold.schedule.ir import Kernel
@@ -98,8 +98,9 @@ def load_kernel(kernel: Kernel, gpu: int) -> Callable[[int, int, bytes], None]:
     return queue
 
 
-def _loaded_apart(program: Program, device: driver.Device) -> Loaded:
-    """Each kernel is a module of its own, so that all cores can compile."""
+@lru_cache(maxsize=512)
+def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
+    """Each kernel is a module of its own, so that they compile side by side."""
 
     def load(kernel: Kernel) -> Any:
         (function,) = _compiled(printer.print_module([kernel]), [kernel.name], device)
@@ -108,16 +109,8 @@ def _loaded_apart(program: Program, device: driver.Device) -> Loaded:
                 device.allow_shared(function, kernel.shared_bytes)
         return function
 
-    with ThreadPoolExecutor(get_num_threads(), "kernfold") as pool:
-        return Loaded.of(list(pool.map(load, program.kernels)), program)
-
-
-@lru_cache(maxsize=512)
-def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
-    if schedule.cores:
-        return _loaded_apart(build_program(problem, schedule, maths.LIBRARY), device)
-    program, source = generate(problem, schedule)
-    return Loaded.of(_compiled(source, [kernel.name for kernel in program.kernels], device), program)
+    program = build_program(problem, schedule, maths.LIBRARY)
+    return Loaded.of(side_by_side(load, program.kernels), program)
 
 
 class _Buffer(NamedTuple):

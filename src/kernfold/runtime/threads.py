@@ -2,11 +2,11 @@
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
-from typing import Final
+from typing import Final, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ _WORK_PER_TURN: Final = 100_000_000
 _FEWEST_RUNS: Final = 64
 
 Entry = Callable[[bytes, int, int, int, int], None]
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 
 
 @lru_cache(maxsize=1)
@@ -31,6 +33,19 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def side_by_side(function: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
+    """`function` of each item, on threads that end with the call. The caller takes the first, and any that is left."""
+    helpers, futures = get_num_threads() - 1, list[Future[Outcome]]()
+    with ThreadPoolExecutor(max(helpers, 1), "kernfold") as pool:
+        with suppress(RuntimeError):
+            for item in items[1:] if helpers else ():
+                futures.append(pool.submit(function, item))
+        return [
+            futures[at - 1].result() if 0 < at <= len(futures) and not futures[at - 1].cancel() else function(item)
+            for at, item in enumerate(items)
+        ]
 
 
 def threads_for(tasks: int, task_cost: int) -> int:

@@ -37,6 +37,8 @@ _FIRST_ARCHITECTURE: Final = 80
 LEAST_WORK: Final = 2e9
 # Packing a point costs as much as summing it directly against so many others.
 LEAST_READS: Final = 96
+# Instructions for all pairs: a few microseconds of an H100, against a hundred of Python's.
+SMALL_CALL: Final = 2e8
 
 
 def gpu_work(body: Body) -> Work:
@@ -115,6 +117,11 @@ def with_lanes(body: Body, schedule: Schedule, lanes: int) -> Schedule:
     return replace(schedule, lanes=lanes, tile=tile)
 
 
+def fitted_to_work(schedule: Schedule, instructions: int) -> Schedule:
+    """Unrolling would save a small call microseconds, and cost NVRTC a tenth of a second or more."""
+    return replace(schedule, chunk=min(schedule.chunk, 2), block=BLOCK) if instructions < SMALL_CALL else schedule
+
+
 def step_cost(body: Body, work: Work, schedule: Schedule) -> float:
     """The instructions of a lane for one column."""
     column_words = words(body.columns.values)
@@ -156,4 +163,7 @@ def gpu_plan(body: Body, gpu: Multiprocessors, batches: int, rows: int, cols: in
             if best is None or cycles < best[0]:
                 best = cycles, Plan(schedule, batches, row_blocks, splits, span, cost)
     assert best is not None
-    return best[1]
+    plan = best[1]
+    # With few rows, the longest task sets the time.
+    instructions = max(batches * rows * cols * work.per_pair, plan.task_cost * gpu.count * WARP_SCHEDULERS * WARP)
+    return plan._replace(schedule=fitted_to_work(plan.schedule, instructions))

@@ -127,7 +127,8 @@ def _gpu_plan(body: Body, machine: Multiprocessors, outline: Outline, batches: i
         return (each_scheduler + min(longest, span)) * cost + starts, PairPlan(schedule, span, int(cost))
 
     options = gpu_range_schedules(body, outline.walk, outline.mean_range >= _LONG_RANGE)
-    return min(map(timed, options), key=lambda option: option[0])[1]
+    cycles, plan = min(map(timed, options), key=lambda option: option[0])
+    return plan._replace(schedule=gpu.fitted_to_work(plan.schedule, int(cycles) * schedulers * gpu.WARP))
 
 
 def _shortest_span(work: Work, plan: PairPlan, outline: Outline, pairs: int) -> int:
