@@ -16,7 +16,7 @@ test: .venv-test/ready
 	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
 test-full: .venv-test/ready
-	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 8 -m '' $(ARGS)
+	KERNFOLD_TEST_EMULATOR=1 .venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 8 -m '' $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

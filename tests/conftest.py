@@ -107,7 +107,7 @@ class Cores(NamedTuple):
 
 @pytest.fixture
 def cores(monkeypatch, request):
-    """Calls of any size go to the tensor cores: those of the GPU, or else emulated ones.
+    """Calls of any size go to the tensor cores: those of the GPU, or else emulated ones if asked for.
 
     With the parameter "by warps", an sm_90 uses the instructions of other cards.
     """
@@ -116,8 +116,8 @@ def cores(monkeypatch, request):
     found = Cores("cuda" if "cuda" in _devices() else "cpu", [], [])
     visit, place_launch = CoreLaunch._visit, Place.launch
     if found.device == "cpu":
-        if not emulator.IS_AVAILABLE:
-            pytest.skip("needs a GPU, or g++ on x86-64")
+        if os.environ.get("KERNFOLD_TEST_EMULATOR") != "1" or not emulator.IS_AVAILABLE:
+            pytest.skip("needs a GPU, or KERNFOLD_TEST_EMULATOR=1 and g++ on x86-64")
         emulator.Device(os.environ["KERNFOLD_CACHE_DIR"]).stand_in(monkeypatch)
         monkeypatch.setattr(Place, "launch", lambda self, *args: place_launch(self, *args[:2], 0, args[3]))
 

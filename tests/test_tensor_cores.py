@@ -1,4 +1,4 @@
-"""Wide formulas on tensor cores, against dense float64. Without a GPU, the same kernels run on an emulated one."""
+"""Wide formulas on tensor cores, against dense float64. Without a GPU, `make test-full` emulates one."""
 
 import numpy as np
 import pytest
