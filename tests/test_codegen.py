@@ -212,7 +212,7 @@ def test_messages_are_loaded_a_vector_at_a_time(isa, launches):
     (launch,), target = launches, TARGETS[isa]
     schedule = replace(launch.plan.schedule, lanes=target.unit.vector_bytes // 4)
     source = cpu_launch.generate(launch.problem, schedule, target)[1]
-    assert len(re.findall(r"load <4 x float>, ptr %v\d+\.t", source)) == 16 * schedule.lanes
+    assert len(re.findall(r"load <4 x float>, ptr %t\d+, align 4", source)) == 16 * schedule.lanes
     assert jit.compile_object(source, target)
     assert cuda_launch.generate(launch.problem, *_pair_schedules(launch))[1].count("__ldg((float4*)") == 16
 
