@@ -170,7 +170,8 @@ def test_diagonals_are_stored_a_few_columns_at_a_time(lowest, highest, width, dt
     offsets = torch.arange(ROWS + 9) - torch.arange(ROWS)[:, None]
     got = (kf.rows(x) * kf.cols(y)).sum(-1).on(kf.pairs.band(lowest, highest)).values()
     assert_close(got, (x.double() @ y.double().T)[(lowest <= offsets) & (offsets <= highest)])
-    if highest - lowest > 100 > -lowest:
+    # With AVX-512 this band takes one row a lane, for which 64 components are unrolled instead.
+    if (lowest, highest) == (0, 199) and (width > 64 or launches[0].machine.vector_bytes < 64):
         (schedule,) = (launch.plan.schedule for launch in launches)
         assert schedule.registers and schedule.prefetched and schedule.block == schedule.chunk
 
