@@ -175,6 +175,13 @@ def test_drawn_programs(device):
     _check_drawn(device, 24, seed=0, budget=50)
 
 
+@pytest.mark.parametrize(
+    ("seed", "length"), [(3974884245, 3), (4096485440, 5)], ids=["softmax of one row", "Jacobian of a constant"]
+)
+def test_programs_that_are_hard_for_the_reference(seed, length):
+    check(Program(seed, length), "reverse of reverse", "cpu")
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_many_drawn_programs(shard, device):

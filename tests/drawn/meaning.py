@@ -85,6 +85,8 @@ def _det(matrix):
 def _jacobian(value, variable, rank):
     """`variable` has an entry for each pair, so a sum over the pairs keeps their derivatives apart."""
     pairs = value.shape[: value.ndim - rank]
+    if not value.requires_grad:
+        return value.new_zeros(value.shape + variable.shape[len(pairs) :])
     components = value.reshape(*pairs, value.shape[len(pairs) :].numel()).unbind(-1)
     slopes = [
         torch.autograd.grad(each.sum(), variable, create_graph=True, materialize_grads=True) for each in components

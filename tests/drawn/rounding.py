@@ -43,6 +43,11 @@ class Noise(TorchDispatchMode):
             return result
         if isinstance(result, tuple):
             return tuple(self._moved(each, each) for each in result)
+        if name == "_softmax_backward_data":
+            # It subtracts the rates' weighted mean from each. That may leave exactly 0, which `_moved` would not move.
+            rates, weights, axis = args[0].abs(), args[1], args[2]
+            terms = weights * (rates + (weights * rates).sum(axis, keepdim=True))
+            return result.add_(self._moved(terms.clone(), terms) - terms)
         scale = result
         if name in _SUMS:
             summing = torch.add if name in ("add", "sub", "rsub") else function
