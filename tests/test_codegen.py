@@ -228,7 +228,7 @@ def test_cuda_compiles_segments_and_subroutines(launches):
     source = cuda_launch.generate(problem, schedule)[1]
     units = printer.separate_units(source)
     assert "__noinline__ float tanh_float32" in source and len(units) > 2
-    assert all(cubin.startswith(b"\x7fELF") for cubin in nvrtc.compile_units(units, 80, threads=2))
+    assert all(nvrtc.compile_unit(unit, 80).startswith(b"\x7fELF") for unit in units)
     _compile_for_cuda(problem, schedule, [75])
 
 

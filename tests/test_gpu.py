@@ -200,3 +200,20 @@ def test_building_a_pair_set_waits_once_and_using_it_never(name, gpu):
         (d2.mean(1).sum() + d2.min(0).sum() + d2.values().sum() + d2.dense().sum()).backward()
         d2.indices()
     assert not waits, [(each.filename, each.lineno) for each in waits]
+
+
+def test_the_passes_of_a_gradient_compile_side_by_side(gpu, monkeypatch):
+    x, y = clouds(31, 43, 5, device=gpu, grad=True)
+    total = (lazy_sqdist(x, y) + 1).rsqrt().cos().sum(1)
+    # Neither load goes on until the other has begun.
+    meeting, load, met = threading.Barrier(2, timeout=60), CudaLaunch.load, set()
+
+    def waiting(launch, schedule):
+        if launch not in met:
+            met.add(launch)
+            meeting.wait()
+        return load(launch, schedule)
+
+    monkeypatch.setattr(CudaLaunch, "load", waiting)
+    assert_same_derivatives(total, (dense_sqdist(x, y) + 1).rsqrt().cos().sum(1), [x, y])
+    assert len(met) == 2

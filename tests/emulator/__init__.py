@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kernfold.backends.cuda import driver, intrinsics
+from kernfold.backends.cuda import driver, intrinsics, printer
 from kernfold.runtime import cuda_launch
 
 IS_AVAILABLE = bool(shutil.which("g++")) and platform.machine() == "x86_64"
@@ -59,8 +59,9 @@ class Device(AbstractContextManager):
     def __exit__(self, *exception):
         return None
 
-    def compiled(self, source, names, device):
-        source = _for_the_host(source)
+    def compiled(self, kernel, device):
+        assert kernel.shared_bytes <= 99 << 10
+        source = _for_the_host(printer.print_module([kernel]))
         path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         if not path.exists():
             flags = ["-O1", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
@@ -69,10 +70,7 @@ class Device(AbstractContextManager):
             subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", own], input=source, text=True, check=True)
             own.replace(path)
         library = ctypes.CDLL(path)
-        return [(library.launch, getattr(library, name)) for name in names]
-
-    def allow_shared(self, function, size):
-        assert size <= 99 << 10
+        return library.launch, getattr(library, kernel.name)
 
     def launch(self, function, blocks, threads, stream, parameter, shared=0):
         launch, kernel = function

@@ -155,6 +155,16 @@ class Place:
     def launch(self, problem: Problem, extent: Extent, gpu: int | None, pairs: Pairs | None) -> Launch:
         return launch_for(problem, extent, gpu) if pairs is None else pairs.launch(problem, extent, gpu, self)
 
+    def is_direct(self) -> bool:
+        """Whether a fold now goes to its launch as it is, neither traced nor mapped."""
+        return True
+
+    def run(
+        self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None
+    ) -> list[Any]:
+        """`fold`, below the framework's derivatives."""
+        return self.launch(problem, extent, gpu, pairs).run(operands, self)
+
     def fold(
         self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None = None
     ) -> Sequence[Any]:

@@ -166,6 +166,9 @@ class _TorchPlace(Place):
     def device_bytes(self) -> int | None:
         return None if self.gpu is None else int(torch.cuda.get_device_properties(self.gpu).total_memory)
 
+    def is_direct(self) -> bool:
+        return not torch._C._are_functorch_transforms_active()
+
     def fold(
         self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None = None
     ) -> Sequence[Any]:

@@ -1,20 +1,17 @@
 """torch's derivatives and transforms. Each rule folds more problems through the same route, so they nest freely."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
-from kernfold.formula.dtypes import FLOATS, index_dtype
+from kernfold.formula.dtypes import FLOATS
+from kernfold.frameworks.folds import Fold
 from kernfold.frameworks.place import Place
-from kernfold.frameworks.totals import total_to_shape
-from kernfold.problem.gradient import gradient_passes
 from kernfold.problem.problem import Extent, Problem
-from kernfold.problem.tangent import tangent_pass
-from kernfold.runtime.settings import Settings, Using, current
+from kernfold.runtime.settings import Using, current
 from kernfold.sparse.source import Pairs
 
 # `is_grads_batched` and `vectorize=True` use an older vmap than torch.func, which knows no custom rules.
@@ -22,25 +19,7 @@ _is_batched_the_old_way = _functorch.is_legacy_batchedtensor
 _OLD_VMAP_LEVELS = range(1, 64)
 
 
-# Not a tuple, which torch.func would take apart.
-@dataclass(slots=True)
-class Call:
-    place: Place
-    problem: Problem
-    extent: Extent
-    gpu: int | None
-    pairs: Pairs | None
-    pruning: Settings
-
-    def run(self, operands: Sequence[Any]) -> list[Any]:
-        return self.place.launch(self.problem, self.extent, self.gpu, self.pairs).run(operands, self.place)
-
-    def mapped(self, length: int, operands: Sequence[Any], is_mapped: Sequence[bool]) -> Sequence[Any]:
-        """The results for each entry along the first axis of the operands that `is_mapped` marks."""
-        return fold(self.place, self.problem, self.extent.mapped(length, is_mapped), operands, self.gpu, self.pairs)
-
-
-def _remember(ctx: Any, call: Call, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> list[Any]:
+def _remember(ctx: Any, call: Fold, operands: Sequence[Any], results: Sequence[torch.Tensor]) -> list[Any]:
     """Set up `ctx`, and return the tensors that derivatives read."""
     problem, ctx.call = call.problem, call
     ctx.numbers = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
@@ -72,19 +51,7 @@ def _gradients(ctx: Any, sources: Sequence[Any]) -> tuple[torch.Tensor | None, .
 
 def _passes_back(ctx: Any, sources: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
     call, needed = ctx.call, ctx.needs_input_grad[1:]
-    place, problem, extent, gpu = call.place, call.problem, call.extent, call.gpu
-    wanted = tuple(slot for slot in problem.array_slots if needed[slot])
-    has_cotangent = tuple(cotangent is not None for cotangent in sources[-len(problem.results) :])
-    found: dict[int, Any] = {}
-    for step in gradient_passes(problem, wanted, has_cotangent, index_dtype(extent.cols)):
-        operands = [sources[source] for source in step.sources]
-        pairs = call.pairs.T if call.pairs and step.transposed else call.pairs
-        results = place.fold(step.problem, step.extent(extent), operands, gpu, pairs)
-        for (slot, is_parameter), result, kind in zip(step.targets, results, step.problem.results, strict=True):
-            point_axes = (1,) if is_parameter else ()
-            kept = extent.operand_batches[slot] + point_axes + tuple(result.shape[len(extent.batch) + is_parameter :])
-            share = total_to_shape(place, result, kept, kind.dtype, gpu).reshape(sources[slot].shape)
-            found[slot] = found[slot] + share if slot in found else share
+    found = call.gradients(sources, tuple([slot for slot in call.problem.array_slots if needed[slot]]))
     # An operand that only steers comparisons has the gradient 0. Autograd converts those of narrow operands.
     return None, *(
         (found[slot] if slot in found else torch.zeros_like(sources[slot])) if is_needed else None
@@ -92,11 +59,11 @@ def _passes_back(ctx: Any, sources: Sequence[Any]) -> tuple[torch.Tensor | None,
     )
 
 
-class _Fold(torch.autograd.Function):
-    """For plain autograd. A call costs a fraction of one of `_TransformedFold`."""
+class _Function(torch.autograd.Function):
+    """For plain autograd. A call costs a fraction of one of `_TransformedFunction`."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *operands: Any) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, call: Fold, *operands: Any) -> tuple[torch.Tensor, ...]:
         results = call.run(operands)
         _remember(ctx, call, operands, results)
         return tuple(results)
@@ -121,11 +88,11 @@ def _converted(tangent: torch.Tensor | None, operand: Any) -> torch.Tensor | Non
         return tangent.to(operand.device, operand.dtype)
 
 
-class _TransformedFold(torch.autograd.Function):
+class _TransformedFunction(torch.autograd.Function):
     """For forward mode and torch.func."""
 
     @staticmethod
-    def forward(call: Call, *operands: Any) -> tuple[torch.Tensor, ...]:
+    def forward(call: Fold, *operands: Any) -> tuple[torch.Tensor, ...]:
         return tuple(call.run([*map(unwrapped, operands)]))
 
     @staticmethod
@@ -142,20 +109,14 @@ class _TransformedFold(torch.autograd.Function):
         # Hence every tangent comes straight out of one fold.
         call, known = ctx.call, _recall(ctx)
         problem, count = call.problem, len(tangents)
-        moving = tuple(slot for slot, tangent in enumerate(tangents) if tangent is not None)
-        found: dict[int, torch.Tensor] = {}
-        if step := tangent_pass(problem, moving, index_dtype(call.extent.cols)):
-            sources = [*known[:count], *map(_converted, tangents, known), *known[count:]]
-            operands = [sources[source] for source in step.sources]
-            results = fold(call.place, step.problem, step.extent(call.extent), operands, call.gpu, call.pairs)
-            found.update(zip(step.targets, results, strict=True))
+        found = call.tangents(known[:count], [*map(_converted, tangents, known)], known[count:])
         for position, result in enumerate(problem.results):
             if position not in found and result.differentiable and result.dtype in FLOATS:
                 found[position] = call.place.empty(call.extent.shape_of(result), result.dtype).zero_()
         return tuple(map(found.get, range(len(problem.results))))
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[int | None, ...], call: Call, *operands: Any) -> tuple[tuple[Any, ...], int]:
+    def vmap(info: Any, axes: tuple[int | None, ...], call: Fold, *operands: Any) -> tuple[tuple[Any, ...], int]:
         moved = [each if axis is None else each.movedim(axis, 0) for each, axis in zip(operands, axes[1:], strict=True)]
         return tuple(call.mapped(info.batch_size, moved, [axis is not None for axis in axes[1:]])), 0
 
@@ -168,7 +129,7 @@ def _old_batch_axis_first(value: Any, level: int) -> torch.Tensor | None:
     return first if first.shape == second.shape else None
 
 
-def _fold_old_batch(call: Call, operands: Sequence[Any]) -> Sequence[Any]:
+def _fold_old_batch(call: Fold, operands: Sequence[Any]) -> Sequence[Any]:
     for level in _OLD_VMAP_LEVELS:
         exposed = [_old_batch_axis_first(operand, level) for operand in operands]
         if lengths := [len(each) for each in exposed if each is not None]:
@@ -201,19 +162,19 @@ def fold(
         # The trace would hold the allocation of each result, but not the kernel that fills it.
         raise NotImplementedError("torch.func.linearize and make_fx cannot trace a lazy reduction. Use torch.func.jvp.")
     if torch._C._is_tracing():
-        raise NotImplementedError("torch.jit.trace cannot trace a lazy reduction. Call the function as it is.")
+        raise NotImplementedError("torch.jit.trace cannot trace a lazy reduction. Fold the function as it is.")
     arrays = [operands[slot] for slot in problem.array_slots]
     if any(map(_is_batched_the_old_way, arrays)):
-        return _fold_old_batch(Call(place, problem, extent, gpu, pairs, current()), operands)
-    function: Any = _Fold
+        return _fold_old_batch(Fold(place, problem, extent, gpu, pairs, current()), operands)
+    function: Any = _Function
     if torch._C._are_functorch_transforms_active() or (
         forward_ad._current_level >= 0 and any(map(_has_tangent, arrays))
     ):
-        function = _TransformedFold
+        function = _TransformedFunction
     elif not (torch.is_grad_enabled() and any([array.requires_grad for array in arrays])):  # noqa: C419
         return place.launch(problem, extent, gpu, pairs).run(operands, place)
     with Using(pruning := current().for_derivatives()):
-        results = function.apply(Call(place, problem.with_residuals, extent, gpu, pairs, pruning), *operands)
+        results = function.apply(Fold(place, problem.with_residuals, extent, gpu, pairs, pruning), *operands)
     returned = [results[position] for position in problem.places_among_residuals]
     for position in problem.values_read_back:
         # The user may change it in place.

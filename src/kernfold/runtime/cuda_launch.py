@@ -2,6 +2,7 @@
 
 import math
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, Final, NamedTuple
@@ -14,7 +15,6 @@ from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache, settings
-from kernfold.runtime.cores import get_num_threads
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.steps import Ready, Route
@@ -28,6 +28,8 @@ from kernfold.schedule.plan.gpu import core_obstacle
 from kernfold.schedule.programs import build_program
 
 _MOST_BLOCKS: Final = 2**31 - 1
+# Equal nodes of a formula must be one object, which threads that made them at once could not promise.
+_BUILDING: Final = threading.Lock()
 
 
 def generate(problem: Problem, schedule: Schedule) -> tuple[Program, str]:
@@ -50,7 +52,7 @@ def _cubin(source: str, device: driver.Device) -> bytes:
         return cubin_for(source, device.architecture)
 
     def linked() -> bytes:
-        cubins = nvrtc.compile_units(units, device.architecture, get_num_threads())
+        cubins = side_by_side(lambda unit: nvrtc.compile_unit(unit, device.architecture), units)
         with device:
             return device.link(cubins)
 
@@ -58,9 +60,9 @@ def _cubin(source: str, device: driver.Device) -> bytes:
 
 
 @cache
-def _module(cubin: bytes, names: tuple[str, ...], device: driver.Device) -> list[Any]:
+def _function(cubin: bytes, name: str, device: driver.Device) -> Any:
     with device:
-        return device.load(cubin, names)
+        return device.load(cubin, [name])[0]
 
 
 def _check_releases() -> None:
@@ -81,15 +83,20 @@ def usable_gpus() -> int:
     return driver.device_count()
 
 
-def _compiled(source: str, names: Sequence[str], device: driver.Device) -> list[Any]:
+def _compiled(kernel: Kernel, device: driver.Device) -> Any:
+    """Each kernel is a module of its own, so that several compile side by side."""
     _check_releases()
-    return _module(_cubin(source, device), tuple(names), device)
+    function = _function(_cubin(printer.print_module([kernel]), device), kernel.name, device)
+    if kernel.shared_bytes:
+        with device:
+            device.allow_shared(function, kernel.shared_bytes)
+    return function
 
 
 def load_kernel(kernel: Kernel, gpu: int) -> Callable[[int, int, bytes], None]:
     """A function that queues so many tasks of the kernel on a stream, with those arguments."""
     device = driver.device(gpu)
-    (function,) = _compiled(printer.print_module([kernel]), [kernel.name], device)
+    function = _compiled(kernel, device)
 
     def queue(tasks: int, stream: int, arguments: bytes) -> None:
         with device:
@@ -100,17 +107,9 @@ def load_kernel(kernel: Kernel, gpu: int) -> Callable[[int, int, bytes], None]:
 
 @lru_cache(maxsize=512)
 def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
-    """Each kernel is a module of its own, so that they compile side by side."""
-
-    def load(kernel: Kernel) -> Any:
-        (function,) = _compiled(printer.print_module([kernel]), [kernel.name], device)
-        if kernel.shared_bytes:
-            with device:
-                device.allow_shared(function, kernel.shared_bytes)
-        return function
-
-    program = build_program(problem, schedule, maths.LIBRARY)
-    return Loaded.of(side_by_side(load, program.kernels), program)
+    with _BUILDING:
+        program = build_program(problem, schedule, maths.LIBRARY)
+    return Loaded.of(side_by_side(lambda kernel: _compiled(kernel, device), program.kernels), program)
 
 
 class _Buffer(NamedTuple):
@@ -175,6 +174,13 @@ class CudaLaunch(Launch):
 
     def on_cores(self, precision: settings.Precision) -> Launch | str:
         return self._on_cores.get(precision, self._obstacle or "they are turned off")
+
+    def uncompiled(self) -> list[Launch]:
+        if self._on_cores and isinstance(other := self.on_cores(settings.current().precision), Launch):
+            return other.uncompiled()
+        if self._all_pairs or not self._has_rows or not isinstance(self.pruner(settings.current().prune), str):
+            return []
+        return [self, *[each for _, first in self._preludes for each in first.uncompiled()]]
 
     def describe_device(self) -> str:
         return f"cuda:{self._gpu} ({self._device})"

@@ -15,6 +15,7 @@ from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import settings
 from kernfold.runtime.memory import Memory
 from kernfold.runtime.steps import Ready, Route, Step, dense_steps, staged_steps
+from kernfold.runtime.threads import side_by_side
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.body import body_of
 from kernfold.schedule.nest import Program
@@ -101,6 +102,10 @@ class Launch:
     def on_cores(self, precision: settings.Precision) -> Launch | str:
         """The launch that takes this one's place on tensor cores, or why there is none. The CPU gives no reason."""
         return ""
+
+    def uncompiled(self) -> list[Launch]:
+        """The launches that `run` is sure to compile, if those can compile side by side."""
+        return []
 
     def describe_device(self) -> str:
         raise NotImplementedError
@@ -217,3 +222,9 @@ class Launch:
         else:
             pruner.run(self, chosen, operands, arguments, memory)
         return results
+
+
+def compile_together(launches: Sequence[Launch]) -> None:
+    """Ahead of running them in turn."""
+    if len(waiting := [each for launch in launches for each in launch.uncompiled()]) > 1:
+        side_by_side(lambda launch: launch.load(launch.plan.schedule), waiting)

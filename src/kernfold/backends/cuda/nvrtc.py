@@ -1,8 +1,7 @@
 """Compile CUDA C++ to a cubin. This needs no GPU."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from typing import Any, Final
 
 from kernfold.backends.cuda.bindings import CudaUnavailableError, install_command, load
@@ -62,10 +61,6 @@ def compile_cubin(source: str, architecture: int, options: Sequence[str] = OPTIO
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def compile_units(units: Sequence[str], architecture: int, threads: int) -> list[bytes]:
-    """Cubins for the driver to link. In one piece, a long program takes NVRTC quadratic time and one thread."""
-    compile_unit = partial(
-        compile_cubin, architecture=architecture, options=(*OPTIONS, "--relocatable-device-code=true")
-    )
-    with ThreadPoolExecutor(threads, "kernfold") as pool:
-        return list(pool.map(compile_unit, units))
+def compile_unit(source: str, architecture: int) -> bytes:
+    """A cubin for the driver to link. In one piece, a long program takes NVRTC quadratic time and one thread."""
+    return compile_cubin(source, architecture, (*OPTIONS, "--relocatable-device-code=true"))

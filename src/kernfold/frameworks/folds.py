@@ -1,0 +1,67 @@
+"""The derivatives and transforms of a fold. Each is more folds through the same place, so they nest freely."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernfold.formula.dtypes import index_dtype
+from kernfold.frameworks.place import Place
+from kernfold.frameworks.totals import total_to_shape
+from kernfold.problem.gradient import gradient_passes
+from kernfold.problem.problem import Extent, Problem
+from kernfold.problem.tangent import tangent_pass
+from kernfold.runtime.launch import compile_together
+from kernfold.runtime.settings import Settings
+from kernfold.sparse.source import Pairs
+
+
+# Not a tuple, which frameworks would take apart.
+@dataclass(slots=True, unsafe_hash=True)
+class Fold:
+    """For its derivatives, `problem` must return its residuals."""
+
+    place: Place
+    problem: Problem
+    extent: Extent
+    gpu: int | None
+    pairs: Pairs | None
+    pruning: Settings
+
+    def run(self, operands: Sequence[Any]) -> list[Any]:
+        return self.place.run(self.problem, self.extent, operands, self.gpu, self.pairs)
+
+    def mapped(self, length: int, operands: Sequence[Any], is_mapped: Sequence[bool]) -> Sequence[Any]:
+        """The results for each entry along the first axis of the operands that `is_mapped` marks."""
+        return self.place.fold(self.problem, self.extent.mapped(length, is_mapped), operands, self.gpu, self.pairs)
+
+    def gradients(self, sources: Sequence[Any], wanted: tuple[int, ...]) -> dict[int, Any]:
+        """Of the `wanted` operands that have one. `sources` holds the operands, the results, then their cotangents."""
+        place, problem, extent, gpu, own = self.place, self.problem, self.extent, self.gpu, self.pairs
+        has_cotangent = tuple([cotangent is not None for cotangent in sources[-len(problem.results) :]])
+        passes = [
+            (step, step.extent(extent), own.T if own and step.transposed else own)
+            for step in gradient_passes(problem, wanted, has_cotangent, index_dtype(extent.cols))
+        ]
+        if gpu is not None and len(passes) > 1 and place.is_direct():
+            compile_together([place.launch(step.problem, sizes, gpu, pairs) for step, sizes, pairs in passes])
+        found: dict[int, Any] = {}
+        for step, sizes, pairs in passes:
+            results = place.fold(step.problem, sizes, [sources[source] for source in step.sources], gpu, pairs)
+            for (slot, is_parameter), result, kind in zip(step.targets, results, step.problem.results, strict=True):
+                point_axes = (1,) if is_parameter else ()
+                trailing = tuple(result.shape[len(extent.batch) + is_parameter :])
+                share = total_to_shape(
+                    place, result, extent.operand_batches[slot] + point_axes + trailing, kind.dtype, gpu
+                ).reshape(sources[slot].shape)
+                found[slot] = found[slot] + share if slot in found else share
+        return found
+
+    def tangents(self, operands: Sequence[Any], tangents: Sequence[Any], results: Sequence[Any]) -> dict[int, Any]:
+        """Of those results that change. An operand that stays has the tangent None."""
+        moving = tuple(slot for slot, tangent in enumerate(tangents) if tangent is not None)
+        if not (step := tangent_pass(self.problem, moving, index_dtype(self.extent.cols))):
+            return {}
+        sources = [*operands, *tangents, *results]
+        chosen = [sources[source] for source in step.sources]
+        found = self.place.fold(step.problem, step.extent(self.extent), chosen, self.gpu, self.pairs)
+        return dict(zip(step.targets, found, strict=True))
