@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from kernfold import linalg, pairs
 from kernfold._version import __version__
 from kernfold.backends.cuda.bindings import CudaUnavailableError
+from kernfold.frameworks import dynamo as _dynamo
 from kernfold.lazy import elementwise as _elementwise
 from kernfold.lazy import functions as _functions
 from kernfold.lazy import overrides as _overrides  # noqa: F401
@@ -14,10 +15,17 @@ from kernfold.lazy.elementwise import *  # noqa: F403
 from kernfold.lazy.explain import explain
 from kernfold.lazy.functions import *  # noqa: F403
 from kernfold.lazy.prepared import prepare
+from kernfold.lazy.traced.entries import recordable_scope as _recordable_scope
+from kernfold.runtime import settings as _settings
 from kernfold.runtime.cores import get_num_threads, set_num_threads
 from kernfold.runtime.disk_cache import clear_cache, get_cache_dir, set_cache_dir
 from kernfold.runtime.dispatch import gpu_count
-from kernfold.runtime.settings import precision, pruning
+
+pruning = _recordable_scope(_settings.pruning, "prune", "rtol")
+precision = _recordable_scope(_settings.precision, "precision")
+# A lazy array that is built within a compiled function is of a class of its own.
+_dynamo.methods_never_traced(LazyArray)
+_dynamo.methods_never_traced(linalg.Operator)
 
 __all__ = [
     "CudaUnavailableError",
@@ -43,6 +51,6 @@ __all__ += _functions.__all__
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "keops":
-            return _importlib.import_module("kernfold.keops")
+        if name in ("keops", "torch"):
+            return _importlib.import_module(f"kernfold.{name}")
         raise AttributeError(f"module 'kernfold' has no attribute {name!r}")

@@ -11,19 +11,24 @@ import numpy as np
 from kernfold import frameworks
 from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOAT64, INT64, INTEGER_RANGE, REALS
 from kernfold.formula.node import Shape
+from kernfold.frameworks.dynamo import never_traced
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.frameworks.sparse_matrices import stored_entries
 from kernfold.lazy import terms
 from kernfold.lazy.array import Array
+from kernfold.lazy.deferred_pairs import deferrable
 from kernfold.lazy.layout import whole_number
 from kernfold.lazy.pair_set import PairSet, as_size
+from kernfold.lazy.traced.entries import recordable
 from kernfold.sparse.band import Band
 from kernfold.sparse.blocks import Blocks
+from kernfold.sparse.deferred import Deferred, Recipe, Traits
 from kernfold.sparse.edges import checked_edges
 from kernfold.sparse.grid import MOST_AXES
 from kernfold.sparse.segments import Segments
 from kernfold.sparse.source import Pairs
+from kernfold.sparse.tokens import source_of
 from kernfold.sparse.tools import HOST, Table, Tools
 from kernfold.sparse.within import Cloud, Lattice, Within
 
@@ -81,6 +86,17 @@ def _on_host(*given: _Given) -> list[np.ndarray]:
     ]
 
 
+def _length(array: Any, axis: int = 0) -> int:
+    """Of an argument that is yet to be checked."""
+    return (*terms.plain_shape(np.asarray(array) if isinstance(array, range) else array), 0, 0)[axis]
+
+
+def _lengths(rows: Any, cols: Any) -> tuple[int, int]:
+    return _length(rows), _length(rows if cols is None else cols)
+
+
+@recordable("pairs.segments")
+@deferrable(lambda batch_x, batch_y: Traits("segments", _lengths(batch_x, batch_y), False, True))
 def segments(batch_x: Array, batch_y: Array | None = None) -> PairSet:
     """The pairs with `batch_x[i] == batch_y[j]`: clouds of different sizes, labelled as in PyTorch Geometric.
 
@@ -121,6 +137,8 @@ def _kept_blocks(keep: Any, counts: tuple[int, int]) -> list[_Given]:
     return [_integers(keep, "keep", counts, booleans=True)]
 
 
+@recordable("pairs.blocks")
+@deferrable(lambda shape, **_: Traits("blocks", shape, True, True))
 def blocks(row_ranges: Array, col_ranges: Array, keep: Any, *, shape: Any = None) -> PairSet:
     """The pairs in chosen blocks. Block (a, b) has the rows of `row_ranges[a]` and the columns of `col_ranges[b]`.
 
@@ -146,6 +164,8 @@ def blocks(row_ranges: Array, col_ranges: Array, keep: Any, *, shape: Any = None
     return PairSet(Pairs(Blocks(rows[a], cols[b], least, size)), _first_place(*given))
 
 
+@recordable("pairs.band")
+@deferrable(lambda shape, **_: Traits("band", shape, False, True))
 def band(lo: int | None, hi: int | None, *, shape: Any = None) -> PairSet:
     """The pairs with `lo <= j - i <= hi`. None leaves a side open, so `band(None, 0)` is a causal mask."""
     lo, hi = (None if end is None else whole_number(end, "An end of a band") for end in (lo, hi))
@@ -158,6 +178,8 @@ def _edges(rows: Table, cols: Table, place: Place, shape: Any) -> PairSet:
     return PairSet(Pairs(checked_edges(place.tools, rows, cols, None if shape is None else as_size(shape))), place)
 
 
+@recordable("pairs.edges")
+@deferrable(lambda i, j, shape: Traits("edges", shape, True, False, _length(i)))
 def edges(i: Array, j: Array, *, shape: Any = None) -> PairSet:
     """The pairs `(i[n], j[n])`, in that order. A pair that is listed twice counts twice."""
     rows = _integers(i, "i")
@@ -167,6 +189,8 @@ def edges(i: Array, j: Array, *, shape: Any = None) -> PairSet:
         return _edges(rows.at(place.tools), cols.at(place.tools), place, shape)
 
 
+@recordable("pairs.from_edge_index")
+@deferrable(lambda edge_index, shape: Traits("edges", shape, True, False, _length(edge_index, 1)))
 def from_edge_index(edge_index: Array, *, shape: Any = None) -> PairSet:
     """PyTorch Geometric's edges, of shape (2, E): the sources, which are the columns, then the targets.
 
@@ -177,6 +201,7 @@ def from_edge_index(edge_index: Array, *, shape: Any = None) -> PairSet:
         return _edges(given.table[1], given.table[0], given.place, shape)
 
 
+@never_traced
 def from_sparse(matrix: Any) -> PairSet:
     """The stored entries of a SciPy or torch sparse matrix, zeros and repeats too, in the order of its values."""
     if (entries := stored_entries(matrix)) is None:
@@ -248,6 +273,8 @@ def _cell_beside(cell: Any, x: _Given) -> Array:
     return x.place.converted(array, x.dtype if x.dtype in REALS else x.place.default_float())
 
 
+@recordable("pairs.within")
+@deferrable(lambda x, y, cell, **_: Traits("within", _lengths(x, y), cell is not None, False))
 def within(
     x: Array,
     y: Array | None,
@@ -293,3 +320,19 @@ def within(
         lattice = None if cell is None else _lattice(cell, pbc, rows, batch_x is not None)
         source = Within(place.tools, first, second, radius, lattice, bool(self_pairs))
     return PairSet(Pairs(source), place, None if cell is None else _cell_beside(cell, rows))
+
+
+@recordable("pairs.held_band")
+def _held_band(lo: int | None, hi: int | None, shape: Any, turned: bool) -> PairSet:
+    found = band(lo, hi, shape=shape)
+    return found.T if turned else found
+
+
+@recordable("pairs.held")
+def _held(token: Array, traits: Sequence[Any], turned: bool, cell: Array | None) -> PairSet:
+    """A set from outside a compiled function. Its token is an input, so that another set needs no new graph."""
+    if (place := frameworks.tracing_place([token])) is None:
+        source = source_of(token)
+        return PairSet(Pairs(source, turned), terms.as_array(token)[1][0], cell)
+    recipe = Recipe("held", lambda size, arrays: source_of(arrays[0]))
+    return PairSet(Pairs(Deferred(recipe, [token], Traits(*traits)), turned), place, cell)

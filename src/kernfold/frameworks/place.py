@@ -13,6 +13,7 @@ from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import settings
 from kernfold.runtime.dispatch import launch_for
 from kernfold.runtime.launch import Launch
+from kernfold.sparse.deferred import Deferred
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tools import HOST, Table, Tools
 
@@ -29,7 +30,7 @@ class Place:
     # What builds the tables of pair sets for arrays here.
     tools: Tools = HOST
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"{self.framework} on {'cpu' if self.gpu is None else f'cuda:{self.gpu}'}"
 
     def packed(self, array: Any) -> Any:
@@ -75,11 +76,23 @@ class Place:
         """Whether a derivative in `array` may be asked for."""
         return False
 
+    def is_traced(self, array: Any) -> bool:
+        """Whether `array` has no values yet."""
+        return False
+
+    def is_weak(self, array: Any) -> bool:
+        """Whether `array` stands for a Python number, and so leaves the dtype to the other operand."""
+        return False
+
     def detached(self, array: Any) -> Any:
         return array
 
     def native_dtype(self, dtype: str) -> Any:
         raise NotImplementedError
+
+    def granted_dtype(self, dtype: str) -> str:
+        """What an array gets that asks for `dtype`."""
+        return dtype
 
     def default_float(self) -> str:
         return FLOAT64
@@ -131,6 +144,14 @@ class Place:
     def from_list(self, values: Sequence[Any], float_dtype: str) -> Any:
         """An array here. `float_dtype` is that of the formula that the list joins."""
         raise NotImplementedError
+
+    def from_number(self, number: Any, dtype: str) -> Any:
+        """An array without axes, of a number that may be symbolic."""
+        raise NotImplementedError
+
+    def traced_table(self, source: Deferred, name: str, shape: Shape, dtype: str) -> Any:
+        """The table `name` that the set will have once it is built."""
+        source.refuse()
 
     def welcome(self, array: Any, home: "Place") -> Any | None:
         """`array` moved here, if dense code would do so without being asked."""

@@ -1,7 +1,7 @@
 """torch tensors."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, Final
 
@@ -9,13 +9,16 @@ import numpy as np
 import torch
 
 from kernfold.formula.dtypes import FLOAT32, KIND_RANK, WORKING, complex_of
-from kernfold.formula.node import Axes, Shape
-from kernfold.frameworks import torch_autograd, torch_implicit
+from kernfold.formula.node import PAIR, Axes, Shape
+from kernfold.frameworks import dynamo, torch_autograd, torch_implicit, torch_op
 from kernfold.frameworks.implicit import Implicit
 from kernfold.frameworks.place import ArrayInfo, Place, first_of_repeats, unsupported_dtype
+from kernfold.frameworks.torch_streams import ordered_launch
 from kernfold.frameworks.torch_tools import current_stream, outside_transforms, torch_tools
 from kernfold.problem.problem import Extent, Problem
+from kernfold.runtime.launch import Launch
 from kernfold.schedule.ir import GROUP_BYTES
+from kernfold.sparse.deferred import Deferred, is_unknown
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tools import HOST, Table
 
@@ -58,6 +61,8 @@ class _TorchPlace(Place):
             return torch.from_numpy(table) if self.tools is HOST else table
 
     def memory_of(self, array: Any) -> int:
+        if self.is_traced(array):
+            return 0
         with outside_transforms():
             address: int = torch_autograd.without_transforms(array, mapped_too=True).data_ptr()
         return address
@@ -88,6 +93,9 @@ class _TorchPlace(Place):
 
     def is_tracked(self, array: Any) -> bool:
         return torch_autograd.is_tracked(array)
+
+    def is_traced(self, array: Any) -> bool:
+        return torch_op.is_traced()
 
     def detached(self, array: Any) -> Any:
         return array.detach()
@@ -150,8 +158,16 @@ class _TorchPlace(Place):
             return tensor.new_tensor(values, dtype=_DTYPES[complex_of(float_dtype)])
         return tensor.new_tensor(values, dtype=_DTYPES[float_dtype]) if tensor.is_floating_point() else tensor
 
+    def from_number(self, number: Any, dtype: str) -> Any:
+        # A product, which torch.compile turns into one of tensors. Any other use would fix the number's value.
+        wide = torch.float64 if isinstance(number, torch.SymFloat) else torch.int64
+        return (torch.ones((), dtype=wide, device=self._device) * number).to(_DTYPES[dtype])
+
+    def traced_table(self, source: Deferred, name: str, shape: Shape, dtype: str) -> Any:
+        return torch_op.traced_table(self, source, name, shape, dtype)
+
     def welcome(self, array: Any, home: Place) -> Any | None:
-        is_host_scalar = isinstance(home, _TorchPlace) and home.gpu is None and not array.ndim
+        is_host_scalar = home is _HOST and not array.ndim
         return array.to(self._device, non_blocking=True) if is_host_scalar else None
 
     def implicit(self, rule: Implicit, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -167,12 +183,53 @@ class _TorchPlace(Place):
         return None if self.gpu is None else int(torch.cuda.get_device_properties(self.gpu).total_memory)
 
     def is_direct(self) -> bool:
-        return not torch._C._are_functorch_transforms_active()
+        return not (torch._C._are_functorch_transforms_active() or torch_op.is_traced())
+
+    def launch(self, problem: Problem, extent: Extent, gpu: int | None, pairs: Pairs | None) -> Launch:
+        if pairs is None or self.gpu is None:
+            return Place.launch(self, problem, extent, gpu, pairs)
+        return ordered_launch(self, problem, extent, self.gpu, pairs)
+
+    def run(
+        self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None
+    ) -> list[Any]:
+        if torch_op.is_traced():
+            return torch_op.traced_fold(self, problem, extent, operands, gpu, pairs)
+        return self.launch(problem, extent, gpu, pairs).run(operands, self)
 
     def fold(
         self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None = None
     ) -> Sequence[Any]:
         return torch_autograd.fold(self, problem, extent, operands, gpu, pairs)
+
+
+class _MetaPlace(_TorchPlace):
+    """Tensors with shapes but no values."""
+
+    def __init__(self) -> None:
+        self._device = torch.device("meta")
+
+    def __repr__(self) -> str:
+        return "torch on meta"
+
+    def __reduce__(self) -> str:  # type: ignore[override]
+        return "_META"
+
+    def is_traced(self, array: Any) -> bool:
+        return True
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def is_direct(self) -> bool:
+        return False
+
+    def run(
+        self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None
+    ) -> list[Any]:
+        if is_unknown(extent.pairs) and any(PAIR in result.axes for result in problem.results):
+            raise NotImplementedError("The number of pairs in this set depends on values, which meta tensors lack.")
+        return [self.empty(extent.shape_of(result), result.dtype) for result in problem.results]
 
 
 @cache
@@ -192,6 +249,8 @@ def _place(gpu: int | None) -> _TorchPlace:
 
 
 _HOST: Final = _place(None)
+_META: Final = _MetaPlace()
+dynamo.hand_over()
 
 
 def inspect(tensor: torch.Tensor) -> ArrayInfo:
@@ -202,6 +261,12 @@ def inspect(tensor: torch.Tensor) -> ArrayInfo:
         raise TypeError("Cannot take a sparse or nested tensor. Convert it to an ordinary dense tensor first.")
     if tensor.is_cpu:
         return _HOST, (*tensor.shape,), dtype
+    if tensor.is_meta:
+        return _META, (*tensor.shape,), dtype
     if not tensor.is_cuda:
         raise ValueError(f"Cannot compute on a tensor on {tensor.device}. Move it to the CPU or to a CUDA device.")
     return _place(tensor.get_device()), (*tensor.shape,), dtype
+
+
+def tracing_place() -> Place | None:
+    return _HOST if torch_op.is_traced() else None

@@ -158,11 +158,11 @@ def without_transforms(tensor: torch.Tensor, mapped_too: bool = False) -> torch.
 def fold(
     place: Place, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None
 ) -> Sequence[Any]:
-    if torch._C._len_torch_dispatch_stack() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
-        # The trace would hold the allocation of each result, but not the kernel that fills it.
-        raise NotImplementedError("torch.func.linearize and make_fx cannot trace a lazy reduction. Use torch.func.jvp.")
     if torch._C._is_tracing():
-        raise NotImplementedError("torch.jit.trace cannot trace a lazy reduction. Fold the function as it is.")
+        raise NotImplementedError(
+            "torch.jit.trace cannot trace a lazy array that was built outside the function, nor one of pykeops. "
+            "Build it within, with kf.rows and kf.cols."
+        )
     arrays = [operands[slot] for slot in problem.array_slots]
     if any(map(_is_batched_the_old_way, arrays)):
         return _fold_old_batch(Fold(place, problem, extent, gpu, pairs, current()), operands)
@@ -172,7 +172,7 @@ def fold(
     ):
         function = _TransformedFunction
     elif not (torch.is_grad_enabled() and any([array.requires_grad for array in arrays])):  # noqa: C419
-        return place.launch(problem, extent, gpu, pairs).run(operands, place)
+        return place.run(problem, extent, operands, gpu, pairs)
     with Using(pruning := current().for_derivatives()):
         results = function.apply(Fold(place, problem.with_residuals, extent, gpu, pairs, pruning), *operands)
     returned = [results[position] for position in problem.places_among_residuals]

@@ -40,6 +40,13 @@ class TorchTools(Tools):
     def working(self) -> AbstractContextManager[Any]:
         return outside_transforms()
 
+    def check_not_captured(self) -> None:
+        if self.stream() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+            raise RuntimeError(
+                "The tables of a pair set cannot be built while a CUDA graph is captured. Build the set beforehand, "
+                "and make the same call once with it before the capture."
+            )
+
     def upload(self, array: np.ndarray) -> Table:
         return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"])).to(
             self.device, non_blocking=True

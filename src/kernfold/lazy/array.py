@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from kernfold.formula.node import COL, Shape
+from kernfold.frameworks.dynamo import never_compiled
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import indexing, linear, matrices, reduce, shapes, terms
 from kernfold.lazy.jobs import Options
+from kernfold.lazy.layout import length_of
 from kernfold.lazy.methods import OVERRIDES, DenseMethods, override
 from kernfold.lazy.operators import unwrap
 from kernfold.lazy.restriction import described
@@ -22,7 +24,7 @@ from kernfold.sparse.source import Pairs
 if TYPE_CHECKING:
     from kernfold.lazy.pair_set import PairSet
 
-# A NumPy array or a torch tensor: the kind that went in.
+# An array of NumPy, torch, JAX or CuPy: the kind that went in.
 Array = Any
 Axis = int | Sequence[int] | None
 
@@ -201,7 +203,7 @@ class LazyArray(DenseMethods):
 
     def reshape(self, *shape: Any) -> LazyArray:
         """Takes the whole new shape, in which the pair axes must stay as they are."""
-        return LazyArray(shapes.reshape(self._term, shapes.whole_numbers(shape, "A length")))
+        return LazyArray(shapes.reshape(self._term, shapes.whole_numbers(shape, "A length", length_of)))
 
     view = reshape
 
@@ -416,10 +418,12 @@ class LazyArray(DenseMethods):
         return override(f"numpy_{name}" if f"numpy_{name}" in OVERRIDES else name, args, kwargs)
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        name = function.__name__.removeprefix("__").removesuffix("__")
+        # Formatted, so that torch.compile takes it for a plain string.
+        name = f"{function.__name__}".removeprefix("__").removesuffix("__")
         options = {key: value for key, value in (kwargs or {}).items() if key != "_stacklevel"}
         if name == "where":
             args = (*args, *[options.pop(key) for key in ("condition", "input", "other") if key in options])

@@ -11,7 +11,7 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
 from kernfold.lazy.layout import Layout
-from kernfold.lazy.pair_calls import check_data_length, warn_of_missing_shift, without_tracked_matrices
+from kernfold.lazy.pair_calls import checked_count, warn_of_missing_shift, without_tracked_matrices
 from kernfold.lazy.restriction import check_fit, shared_pairs
 from kernfold.lazy.selection import EVERYTHING, Selection, selected_leaf
 from kernfold.lazy.terms import Step, Term
@@ -167,10 +167,11 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
         return Call(
             place, problem, Extent(layout.batch, rows, cols, batches), operands, gpu, picks, None, leaves, detached
         )
-    extent = Extent(layout.batch, rows, cols, batches, pairs.length((layout.rows, layout.cols)))
+    count = pairs.length((layout.rows, layout.cols))
     for leaf in leaves:
         if leaf.pairs:
-            check_data_length(leaf.pairs, extent.pairs, leaf)
+            count = checked_count(leaf.pairs, count, leaf)
+    extent = Extent(layout.batch, rows, cols, batches, count)
     warn_of_missing_shift(pairs, order, place)
     pairs = pairs if request.pair_axis == COL else pairs.T
     problem = without_tracked_matrices(problem, extent, operands, place, gpu, pairs)

@@ -11,7 +11,7 @@ from kernfold.formula.node import Shape
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.jobs import Options
-from kernfold.lazy.layout import Layout
+from kernfold.lazy.layout import Layout, cached_by_shape
 from kernfold.lazy.reduce import accumulating_dtype, reduce_each
 from kernfold.lazy.selection import rebatched
 from kernfold.lazy.terms import Term
@@ -53,7 +53,7 @@ def _spelled_out(subscripts: str, operand_shapes: Sequence[Shape], refuse: Any) 
     return inputs, output
 
 
-@lru_cache(maxsize=256)
+@cached_by_shape
 def _plan(subscripts: str, operands: tuple[Layout | Shape, ...]) -> _Plan:
     operand_shapes = [each.shape if isinstance(each, Layout) else each for each in operands]
 

@@ -9,6 +9,7 @@ from kernfold.lazy.catalogue import FUNCTIONS
 from kernfold.lazy.foreign import foreign_functions
 from kernfold.lazy.methods import OVERRIDES
 from kernfold.lazy.operators import unwrap
+from kernfold.lazy.traced.entries import make_recordable
 
 __all__ = [
     "abs",
@@ -221,3 +222,4 @@ subtract = _binary("subtract")
 xlogy = _binary("xlogy")
 
 OVERRIDES.update(foreign_functions({name: globals()[name] for name in __all__}))
+make_recordable(globals(), __all__)

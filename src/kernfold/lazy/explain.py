@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kernfold.frameworks.dynamo import never_traced
 from kernfold.lazy import products, reduce
 from kernfold.lazy.array import Array, Axis, LazyArray, either_axis
 from kernfold.lazy.jobs import Options
@@ -11,6 +12,7 @@ from kernfold.runtime.report import describe
 from kernfold.runtime.settings import Precision, Prune, Using, changed
 
 
+@never_traced
 def explain(
     lazy: LazyArray,
     axis: Axis = None,

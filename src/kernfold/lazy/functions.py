@@ -10,8 +10,9 @@ from kernfold.lazy import derivatives, indexing, linear, matrices, shapes, terms
 from kernfold.lazy import einsum as contractions
 from kernfold.lazy.array import Array, LazyArray, either_axis, wrap
 from kernfold.lazy.jobs import Options
-from kernfold.lazy.layout import whole_number
+from kernfold.lazy.layout import length_of, whole_number
 from kernfold.lazy.operators import unwrap
+from kernfold.lazy.traced.entries import make_recordable
 from kernfold.runtime.settings import Precision, Prune, Using, changed
 
 __all__ = [
@@ -95,7 +96,7 @@ def asarray(array: Array, trailing: int = 0) -> LazyArray:
 
 
 def _indices(count: int, pair_axis: int) -> LazyArray:
-    if (count := whole_number(count, "The number of points")) < 0:
+    if (count := length_of(count, "The number of points")) < 0:
         raise ValueError(f"Cannot number {count} points. Pass 0 or more.")
     return LazyArray(terms.index_term(count, pair_axis))
 
@@ -272,3 +273,6 @@ def divergence(field: LazyArray, variable: Any) -> LazyArray:
 def laplacian(function: LazyArray, variable: Any) -> LazyArray:
     """The sum of the second derivatives in each component of `variable`."""
     return LazyArray(derivatives.laplacian(_unwrapped("laplacian", function)[0], unwrap(variable)))
+
+
+make_recordable(globals(), __all__)

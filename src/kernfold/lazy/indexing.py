@@ -10,7 +10,7 @@ from kernfold import frameworks
 from kernfold.formula.dtypes import COMPLEXES, INEXACT, INT64
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import shapes, terms, trailing
-from kernfold.lazy.layout import Layout, axis_position, trailing_axis, whole_number
+from kernfold.lazy.layout import Layout, axis_position, fixed, trailing_axis, whole_number
 from kernfold.lazy.restriction import no_slices
 from kernfold.lazy.selection import Pick, Positions, picked, rebatched
 from kernfold.lazy.terms import Term, elementwise
@@ -107,7 +107,7 @@ def take_lazily(term: Term, index: Term, axis: int) -> Term:
 
 def _as_parameter(table: Any) -> Term:
     array, info = terms.as_array(table)
-    return terms.array_term(array, info, Layout((), 1, 1, info[1]))
+    return terms.array_term(array, info, Layout((), 1, 1, fixed(info[1])))
 
 
 def take(source: Any, index: Any, axis: Any) -> Any:

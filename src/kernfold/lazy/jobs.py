@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from kernfold.formula import node as graph
+from kernfold.formula.dtypes import INT64
 from kernfold.formula.node import COL, Shape
 from kernfold.frameworks.place import Place
 from kernfold.lazy import shapes, terms
@@ -12,6 +14,9 @@ from kernfold.lazy.layout import Layout
 from kernfold.lazy.span import Span
 from kernfold.lazy.terms import Term
 from kernfold.lazy.translate import Part
+from kernfold.problem.problem import Extent, Problem, pose
+from kernfold.problem.reductions import Sum
+from kernfold.sparse.deferred import Deferred
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tools import Table
 
@@ -46,6 +51,10 @@ def regrouped(array: Any, span: Span, place: Place, value: Shape) -> Term:
     return terms.stored_term(array, Layout((), lengths[0], lengths[1], ()))
 
 
+def _counting() -> Problem:
+    return pose([Sum((graph.const(1, INT64),))])[0]
+
+
 def per_sample_size(pairs: Pairs, span: Span, place: Place, dtype: str, function: Callable[[Table], Table]) -> Any:
     """`function` of how many values make up each result on a pair set, in a shape that broadcasts to `span.shape`."""
     layout, at, tools = span.layout, span.layout.row_axis, place.tools
@@ -53,8 +62,15 @@ def per_sample_size(pairs: Pairs, span: Span, place: Place, dtype: str, function
     pairs, size = (pairs, layout[1:3]) if span.pair_axis == COL else (pairs.T, (layout.cols, layout.rows))
     kept_axis = at + (span.pair_axis != COL)
     axes = [axis for axis in range(len(span.kept)) if span.shape == span.kept or axis not in span.axes]
+
+    def sizes(counts: Any, cast: Callable[[Any, str], Any]) -> Any:
+        counts = counts.sum()[None] if kept_axis in span.axes else counts
+        results = cast(function(cast(counts, "float64") * others), dtype)
+        return results.reshape([counts.shape[0] if axis == kept_axis else 1 for axis in axes])
+
+    if isinstance(pairs.source, Deferred):
+        extent = Extent((), *size, (), pairs.length(size))
+        return sizes(place.fold(_counting(), extent, [], place.gpu, pairs)[0], place.converted)
     counts = pairs.row_counts(size, tools)
     with tools.working():
-        counts = counts.sum()[None] if kept_axis in span.axes else counts
-        results = tools.cast(function(tools.cast(counts * others, "float64")), dtype)
-        return place.from_table(results.reshape([len(counts) if axis == kept_axis else 1 for axis in axes]))
+        return place.from_table(sizes(counts, tools.cast))

@@ -1,12 +1,35 @@
 """Shapes of lazy arrays, and how they broadcast."""
 
 import operator
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from kernfold.formula.node import ROW, Axes, Shape
+from kernfold.frameworks import symbolic_kind
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def cached_by_shape(function: Function) -> Function:
+    """The numbers of points and batches may be symbolic while torch traces, and then cannot be keys."""
+    cached = lru_cache(maxsize=1024)(function)
+
+    @wraps(function)
+    def either(*args: Any) -> Any:
+        try:
+            return cached(*args)
+        except TypeError:
+            pass
+        return function(*args)
+
+    return cast(Function, either)
+
+
+def fixed(value: Shape) -> Shape:
+    """Trailing axes shape the code, so a trace holds for these lengths alone."""
+    return tuple(map(int, value))
 
 
 class Layout(NamedTuple):
@@ -42,25 +65,25 @@ def plain_layout(shape: Shape, trailing: int) -> Layout:
     """How a plain array lines up, from the right, with a lazy array that has `trailing` trailing axes."""
     padded = (1,) * (trailing + 2 - len(shape)) + shape
     cols_at = len(padded) - trailing - 1
-    return Layout(padded[: cols_at - 1], padded[cols_at - 1], padded[cols_at], padded[cols_at + 1 :])
+    return Layout(padded[: cols_at - 1], padded[cols_at - 1], padded[cols_at], fixed(padded[cols_at + 1 :]))
 
 
-@lru_cache(maxsize=1024)
+@cached_by_shape
 def points_layout(shape: Shape, axis: int, pair_axis: int) -> Layout:
     """An array whose `axis` is laid along a pair axis."""
     at = 0 if axis == -2 and len(shape) == 1 else axis_position(axis, shape)
     rows, cols = (shape[at], 1) if pair_axis == ROW else (1, shape[at])
-    return Layout(shape[:at], rows, cols, shape[at + 1 :])
+    return Layout(shape[:at], rows, cols, fixed(shape[at + 1 :]))
 
 
-@lru_cache(maxsize=1024)
+@cached_by_shape
 def summed_layout(layout: Layout, axes: Axes, keepdims: bool) -> Layout:
     """`axes` count from the first trailing axis."""
     kept = (1 if axis in axes else length for axis, length in enumerate(layout.value) if keepdims or axis not in axes)
     return layout.with_value(tuple(kept))
 
 
-@lru_cache(maxsize=1024)
+@cached_by_shape
 def broadcast_layouts(first: Layout, second: Layout, doing: str) -> Layout:
     if first == second:
         return first
@@ -97,6 +120,23 @@ def whole_number(value: Any, name: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     return operator.index(value)
+
+
+def length_of(value: Any, name: str) -> int:
+    """`whole_number`, which may stay symbolic."""
+    found: int = value if symbolic_kind(value) is int else whole_number(value, name)
+    return found
+
+
+def joint_batch(*batches: Shape) -> Shape | None:
+    """None if they do not broadcast."""
+    joint: list[int] = []
+    for lengths in zip_longest(*(batch[::-1] for batch in batches), fillvalue=1):
+        longer = [length for length in lengths if length != 1]
+        if any(length != longer[0] for length in longer):
+            return None
+        joint.append(longer[0] if longer else 1)
+    return tuple(joint[::-1])
 
 
 def axis_position(axis: Any, shape: Shape) -> int:

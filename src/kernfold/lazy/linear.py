@@ -14,7 +14,7 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import indexing, products, terms
 from kernfold.lazy.jobs import Options
-from kernfold.lazy.layout import Layout
+from kernfold.lazy.layout import Layout, joint_batch
 from kernfold.lazy.leaves import with_arrays
 from kernfold.lazy.operators import Composite, unwrap
 from kernfold.lazy.reduce import reduce as reduce_term
@@ -36,11 +36,10 @@ def dtype_of(array: Array) -> str:
 
 
 def _joint_batch(parts: Sequence[Operator], doing: str) -> Shape:
-    try:
-        return np.broadcast_shapes(*(part.shape[:-2] for part in parts))
-    except ValueError:
+    if (batch := joint_batch(*(part.shape[:-2] for part in parts))) is None:
         shapes = " and ".join(str(part.shape) for part in parts)
-        raise ValueError(f"Cannot {doing} operators of shapes {shapes}: batch axes must match or be 1.") from None
+        raise ValueError(f"Cannot {doing} operators of shapes {shapes}: batch axes must match or be 1.")
+    return batch
 
 
 class Operator(Composite):

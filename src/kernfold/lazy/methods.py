@@ -10,6 +10,7 @@ from typing import Any, Final, Self
 from kernfold import frameworks
 from kernfold.lazy import terms
 from kernfold.lazy.operators import Elementwise
+from kernfold.lazy.traced.entries import recordable
 
 # The functions that NumPy's and torch's own dispatch to, by name. The modules that define them fill it.
 # Those of `np.linalg` go under torch's names for them, such as "linalg_inv".
@@ -22,6 +23,7 @@ _OPERAND_NAMES: Final = (
 )
 
 
+@recordable("override")
 def override(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if name not in OVERRIDES or kwargs.get("out") is not None:
         what = f"`{name}` in place" if name in OVERRIDES else f"`{name.replace('linalg_', 'linalg.')}`"

@@ -13,6 +13,7 @@ from kernfold.frameworks.place import Place
 from kernfold.lazy.restriction import described
 from kernfold.lazy.terms import Term
 from kernfold.problem.problem import Extent, Problem, pose, rewritten
+from kernfold.sparse.deferred import is_unknown
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.within import Within
 
@@ -20,13 +21,15 @@ from kernfold.sparse.within import Within
 SHIFT: Final = "shift"
 
 
-def check_data_length(pairs: Pairs, count: int, leaf: Term) -> None:
+def checked_count(pairs: Pairs, count: int, leaf: Term) -> int:
+    """That of the data `leaf`. If the set's own is unknown, they are compared once it is built."""
     shape, axis = leaf.info[1], leaf.layout.row_axis
-    if shape[axis] != count:
+    if not is_unknown(count) and shape[axis] != count:
         raise ValueError(
             f"The data of shape {shape} has {shape[axis]} entries along axis {axis}, but the pair set "
             f"({described(pairs)}) has {count} pairs. Pass one for each pair, and name their axis with axis=."
         )
+    return shape[axis]
 
 
 def _levels_within_package() -> int:

@@ -6,29 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from kernfold.formula.dtypes import WORKING
+from kernfold.formula.dtypes import INT32, INT64, WORKING
 from kernfold.formula.node import ROW
 from kernfold.frameworks.gathers import moved, picks_of
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.array import Array, LazyArray
-from kernfold.lazy.layout import Layout, points_layout, whole_number
-from kernfold.lazy.pair_calls import SHIFT, check_data_length
+from kernfold.lazy.layout import Layout, fixed, length_of, points_layout, whole_number
+from kernfold.lazy.pair_calls import SHIFT, checked_count
 from kernfold.lazy.restriction import check_fit, described
 from kernfold.lazy.terms import Term
+from kernfold.lazy.traced.entries import recordable
 from kernfold.lazy.values import pair_indices
 from kernfold.sparse.band import Band
+from kernfold.sparse.deferred import UNKNOWN, Deferred, is_unknown
 from kernfold.sparse.source import Pairs, Size
+from kernfold.sparse.tokens import token_of
 from kernfold.sparse.within import Within
 
 
 def as_size(shape: Any) -> Size:
     """From (M, N), or from one number for both."""
-    lengths = shapes.whole_numbers([shape], "A length in `shape`")
+    lengths = shapes.whole_numbers([shape], "A length in `shape`", length_of)
     if not isinstance(shape, tuple | list):
         lengths *= 2
-    if len(lengths) != 2 or min(lengths) < 0:
+    if len(lengths) != 2 or any(length < 0 for length in lengths):
         raise ValueError(f"The shape of a pair set is (M, N), both 0 or more, not {shape}.")
     return lengths[0], lengths[1]
 
@@ -39,12 +42,28 @@ class PairSet:
     It keeps what kernels need to visit it, so build it once. It serves arrays of any framework and device.
     """
 
-    __slots__ = ("_cell", "_pairs", "_place")
+    __slots__ = ("_cell", "_pairs", "_place", "_token")
 
     def __init__(self, pairs: Pairs, place: Place, cell: Array | None = None) -> None:
         self._pairs, self._place, self._cell = pairs, place, cell
+        self._token = token_of(pairs.source)
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {"_cell": self._cell, "_pairs": self._pairs, "_place": self._place}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        PairSet.__init__(self, *(state[1][name] for name in ("_pairs", "_place", "_cell")))
+
+    def _as_call(self, is_stored: bool) -> tuple[str, tuple[Any, ...]] | None:
+        """The name and arguments of a call that gives this set again: in this process, or if it `is_stored`, in any."""
+        source, turned = self._pairs.source, self._pairs.turned
+        if isinstance(source, Band):
+            return "pairs.held_band", (*source.ends, source.shape, turned)
+        traits = (source.name, source.shape, source.repeats, source.has_ranges)
+        return None if is_stored else ("pairs.held", (self._token, traits, turned, self._cell))
 
     @property
+    @recordable(".T")
     def T(self) -> PairSet:  # noqa: N802
         """The pairs (j, i), in the same order."""
         return PairSet(self._pairs.T, self._place, self._cell)
@@ -58,12 +77,14 @@ class PairSet:
     def _own_size(self) -> Size | None:
         """One that shows all the pairs."""
         source = self._pairs.source
-        return self.shape or (None if isinstance(source, Band) else self._pairs.oriented(source.least_shape))
+        return self.shape or (None if isinstance(source, Band | Deferred) else self._pairs.oriented(source.least_shape))
 
     def __len__(self) -> int:
         if (size := self._own_size()) is None:
             raise TypeError("A band without a shape has no length. Build it with shape=(M, N).")
-        return self._pairs.length(size)
+        if is_unknown(count := self._pairs.length(size)):
+            raise TypeError(f"The length of this pair set ({described(self._pairs)}) is not known while it is traced.")
+        return count
 
     def __deepcopy__(self, memo: object) -> PairSet:
         return self
@@ -72,8 +93,10 @@ class PairSet:
         return True
 
     def __repr__(self) -> str:
-        return f"PairSet({described(self._pairs)}" + (f", {len(self):,} pairs)" if self._own_size() else ")")
+        has_length = self._own_size() and not isinstance(self._pairs.source, Deferred)
+        return f"PairSet({described(self._pairs)}" + (f", {len(self):,} pairs)" if has_length else ")")
 
+    @recordable(".indices")
     def indices(self, shape: Any = None) -> tuple[Array, Array]:
         """The int64 row and column of each pair, as arrays of the kind that the set was built from.
 
@@ -87,6 +110,7 @@ class PairSet:
         check_fit(self._pairs, Layout((), *size, ()))
         return pair_indices(self._pairs, size, self._place)
 
+    @recordable(".data")
     def data(self, values: Array, axis: int = -2) -> LazyArray:
         """One value for each pair, in the order of `indices`, as a lazy array on this set.
 
@@ -95,17 +119,18 @@ class PairSet:
         array, info = terms.as_array(values, self._place)
         layout = points_layout(info[1], whole_number(axis, "axis"), ROW)
         term = terms.data_term(array, info, layout.batch, layout.value, self._pairs)
-        if self._own_size():
-            check_data_length(self._pairs, len(self), term)
+        if size := self._own_size():
+            checked_count(self._pairs, self._pairs.length(size), term)
         return LazyArray(term)
 
+    @recordable(".shift")
     def shift(self, cell: Array | None = None) -> LazyArray:
         """What to add to `y_j` for its periodic image, of shape (M, N, D). It is differentiable in `cell`.
 
         By default that is the array that the set was built with, which it holds by reference.
         """
         source = self._pairs.source
-        if not isinstance(source, Within) or self._cell is None:
+        if not isinstance(source, Within | Deferred) or self._cell is None:
             raise ValueError(f"This pair set ({described(self._pairs)}) has no cell. Pass one to kf.pairs.within.")
         if isinstance(cell, np.ndarray) and self._place is not NUMPY:
             cell = self._place.converted(self._place.from_host(cell), terms.as_array(self._cell)[1][2])
@@ -114,21 +139,33 @@ class PairSet:
             raise ValueError(
                 f"The set was built with a cell of shape {own}, so its shift cannot take the shape {shape}."
             )
-        tools = place.tools
-        with tools.working():
-            images = source.kept(("images", place), lambda: place.from_table(tools.taken(source.images, source.tools)))
         vectors = terms.floating(_cell_of_each_row(source, cell))
-        counts = terms.data_term(*terms.as_array(images), (), (shape[-1], 1), Pairs(source))
+        images = _images(source, place, width := int(shape[-1]))
+        counts = terms.data_term(*terms.as_array(images), (), (width, 1), Pairs(source))
         steps = terms.elementwise("mul", terms.derived(counts, "cast", SHIFT, dtype=vectors.dtype), vectors)
         shift = trailing.total(steps, (0,), keepdims=False)
         return LazyArray(terms.transposed(terms.unary("neg", shift)) if self._pairs.turned else shift)
 
 
-def _cell_of_each_row(source: Within, cell: Array) -> Term:
+def _images(source: Within | Deferred, place: Place, width: int) -> Array:
+    if isinstance(source, Deferred):
+        if place not in source.images:
+            source.images[place] = place.traced_table(source, "images", (UNKNOWN, width), INT32)
+        return source.images[place]
+    tools = place.tools
+    with tools.working():
+        return source.kept(("images", place), lambda: place.from_table(tools.taken(source.images, source.tools)))
+
+
+def _cell_of_each_row(source: Within | Deferred, cell: Array) -> Term:
     cell, info = terms.as_array(cell)
     place, shape, dtype = info
-    if source.row_labels is None or shape[:-2] in ((), (1,)):
-        return terms.array_term(cell, info, Layout((), 1, 1, shape[-2:]))
+    if shape[:-2] in ((), (1,)) or (isinstance(source, Within) and source.row_labels is None):
+        return terms.array_term(cell, info, Layout((), 1, 1, fixed(shape[-2:])))
+    if isinstance(source, Deferred):
+        assert source.shape
+        each = cell[place.traced_table(source, "row_labels", source.shape[:1], INT64)]
+        return terms.stored_term(each, Layout((), source.shape[0], 1, fixed(shape[-2:])))
     tools = place.tools
     with tools.working():
         picks = source.kept(

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from kernfold import frameworks
 from kernfold.formula.dtypes import COMPLEXES, INEXACT, real_of
+from kernfold.frameworks.dynamo import never_compiled
 from kernfold.frameworks.place import ArrayInfo
 from kernfold.lazy import reduce, terms
 from kernfold.lazy.array import LazyArray, checked_options
@@ -14,6 +15,7 @@ from kernfold.lazy.jobs import Options
 from kernfold.lazy.operators import unwrap
 from kernfold.lazy.stand_in import StandIn, revealed
 from kernfold.lazy.terms import Term
+from kernfold.lazy.traced.entries import is_recording
 from kernfold.runtime.settings import Using, changed
 
 _MOST_PLANS: Final = 64
@@ -90,9 +92,15 @@ def prepare(
     names = (reduction,) if isinstance(reduction, str) else tuple(reduction)
     if "prod" in names or "weights" in options or type(axis) is not int:
         raise ValueError("prepare takes one pair axis, and any reduction but prod. Return weights from the function.")
+    given = dict(options)
     settings = [options.pop(name, None) for name in ("prune", "rtol", "precision")]
     chosen = checked_options("prepare", options)
     plans: dict[tuple[ArrayInfo | None, ...], _Plan] = {}
+
+    def recorded(*inputs: Any) -> Any:
+        formula = function(*inputs)
+        lazy, weights = formula if isinstance(formula, tuple) else (formula, None)
+        return lazy.reduce(list(names), axis, weights=weights, **given)
 
     def prepared(*inputs: Any) -> Any:
         infos = tuple([None if type(each) is float else frameworks.inspect(each) for each in inputs])
@@ -109,7 +117,14 @@ def prepare(
         with Using(changed(*settings)):
             return prepared(*inputs)
 
-    if all(each is None for each in settings):
-        return prepared
     changed(*settings)
-    return with_settings
+    run = prepared if all(each is None for each in settings) else with_settings
+
+    @never_compiled
+    def either(*inputs: Any) -> Any:
+        if not is_recording():
+            return run(*inputs)
+        results = recorded(*inputs)
+        return results[0] if is_one else results
+
+    return either

@@ -1,9 +1,6 @@
 """Matrix products. As in dense code they act on the last two axes, be those pair axes or trailing ones."""
 
-from functools import lru_cache
 from typing import Any, Final
-
-import numpy as np
 
 from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOATS, INT64, WORKING
 from kernfold.formula.node import COL, Shape
@@ -11,7 +8,7 @@ from kernfold.lazy import shapes, terms, trailing
 from kernfold.lazy.calls import Call, prepare
 from kernfold.lazy.einsum import einsum
 from kernfold.lazy.jobs import Options
-from kernfold.lazy.layout import Layout, points_layout
+from kernfold.lazy.layout import Layout, cached_by_shape, fixed, joint_batch, points_layout
 from kernfold.lazy.reduce import accumulating_dtype
 from kernfold.lazy.restriction import check_fit
 from kernfold.lazy.terms import Term
@@ -27,7 +24,7 @@ def _refusal(left: Shape, right: Shape) -> str:
     return f"Cannot take the matrix product of shapes {left} and {right}"
 
 
-@lru_cache(maxsize=1024)
+@cached_by_shape
 def _product_layouts(layout: Layout, shape: Shape, on_the_left: bool) -> tuple[Layout, Layout]:
     """Those of the plain array and of the product's pairs, once both factors of `plain @ lazy` are transposed."""
     refusal = _refusal(shape, layout.shape) if on_the_left else _refusal(layout.shape, shape)
@@ -38,10 +35,9 @@ def _product_layouts(layout: Layout, shape: Shape, on_the_left: bool) -> tuple[L
     values = points_layout(shape, -2, COL) if shape else None
     if values is None or values.cols != layout.cols:
         raise ValueError(f"{refusal}: the plain array needs {layout.cols} entries along the summed axis. Missing a .T?")
-    try:
-        return values, layout._replace(batch=np.broadcast_shapes(layout.batch, values.batch), value=values.value)
-    except ValueError:
-        raise ValueError(f"{refusal}: batch axes must match or be 1. Check the axes before the last two.") from None
+    if (batch := joint_batch(layout.batch, values.batch)) is None:
+        raise ValueError(f"{refusal}: batch axes must match or be 1. Check the axes before the last two.")
+    return values, layout._replace(batch=batch, value=values.value)
 
 
 def product_call(term: Term, other: Any, device: object, acc_dtype: Any, on_the_left: bool = False) -> tuple[Call, str]:
@@ -83,7 +79,7 @@ def _as_matrices(left: Any, right: Any, left_shape: Shape, right_shape: Shape) -
     if rank == 1:
         # The left factor is a stack of (N, D) matrices, one for each row.
         array, info = terms.as_array(right, left.place, left.dtype)
-        padded, value = (1, 1, *right_shape), right_shape[-2:]
+        padded, value = (1, 1, *right_shape), fixed(right_shape[-2:])
         right = terms.array_term(array, info, Layout(right_shape[:-3], padded[-3], 1, value))
         (left, right), _, _ = terms.together([left, right], [1, 1], "multiply")
         matrix = shapes.with_value(right, value + (1,) * (len(value) == 1))

@@ -1,7 +1,7 @@
 """Moving and joining the axes of terms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from kernfold.formula.dtypes import INTEGER_RANGE
 from kernfold.formula.node import Axes, Shape
 from kernfold.lazy import terms
-from kernfold.lazy.layout import Layout, axis_position, axis_positions, plain_layout, trailing_axis, whole_number
+from kernfold.lazy.layout import Layout, axis_position, axis_positions, fixed, plain_layout, trailing_axis, whole_number
 from kernfold.lazy.selection import picked, rebatched
 from kernfold.lazy.terms import Term
 
@@ -38,13 +38,13 @@ def part(term: Term, axis: int, positions: range) -> Term:
 def _relaid(term: Term, batch: Shape, value: Shape) -> Term:
     if batch != term.layout.batch:
         term = rebatched(term, lambda grid: grid.reshape(batch))
-    return with_value(term, value)
+    return with_value(term, fixed(value))
 
 
-def whole_numbers(given: Sequence[Any], name: str) -> Shape:
+def whole_numbers(given: Sequence[Any], name: str, each: Callable[[Any, str], int] = whole_number) -> Shape:
     """From `f(2, 3)` or `f((2, 3))`."""
     entries = given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
-    return tuple(whole_number(entry, name) for entry in entries)
+    return tuple(each(entry, name) for entry in entries)
 
 
 def reshape(term: Term, asked: Shape) -> Term:

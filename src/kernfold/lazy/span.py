@@ -1,11 +1,10 @@
 """The axes that a reduction runs over, sorted by how each is dealt with."""
 
 import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kernfold.formula.node import COL, ROW, Axes, Shape
-from kernfold.lazy.layout import Layout, axis_positions, whole_number
+from kernfold.lazy.layout import Layout, axis_positions, cached_by_shape, whole_number
 
 
 class Span(NamedTuple):
@@ -35,7 +34,7 @@ class Span(NamedTuple):
         return len(self.axes) == 1 + len(self.trailing)
 
 
-@lru_cache(maxsize=1024)
+@cached_by_shape
 def _span(layout: Layout, axis: Any, keepdims: bool, name: str) -> Span:
     shape, first = layout.shape, layout.row_axis
     axes = tuple(sorted(axis_positions(axis, shape)))

@@ -131,14 +131,17 @@ def array_term(array: Any, info: ArrayInfo, layout: Layout) -> Term:
     place, _, dtype = info
     _, rows, cols, value = layout
     # An axis of length 1 is broadcast, so the array does not vary along it.
-    term = Term(("array", dtype, ((ROW,) * (rows != 1) + (COL,) * (cols != 1), value)), (), layout, dtype, place)
+    axes = ((ROW, COL) if cols != 1 else (ROW,)) if rows != 1 else (COL,) if cols != 1 else ()
+    term = Term(("array", dtype, (axes, value)), (), layout, dtype, place)
     term.held, term.info = array, info
     return term
 
 
 def _number_term(value: Any, dtype: str) -> Term:
     term = Term(("number", dtype, None), (), _ANY_LAYOUT, dtype, None)
-    if dtype in REALS:
+    if type(value) is not float and dtype not in COMPLEXES and dtype != BOOL and frameworks.symbolic_kind(value):
+        term.held = value
+    elif dtype in REALS:
         term.held = float(value)
     elif dtype in COMPLEXES:
         return _complex_number_term(value, dtype)
@@ -160,6 +163,8 @@ def run_time_number(dtype: str, place: Place) -> Term:
 
 def _complex_number_term(value: complex, dtype: str) -> Term:
     """A part that is 0 is left out, and costs no arithmetic."""
+    if frameworks.symbolic_kind(value):
+        return derived(_number_term(value, WORKING[dtype]), "cast", dtype=dtype)
     real, imag = (_number_term(part, WORKING[dtype]) for part in (value.real, value.imag))
     if not value.imag:
         return derived(real, "cast", dtype=dtype)
@@ -285,9 +290,11 @@ def _adopt(operand: Any, lead: Term, trailing: int | None = None) -> tuple[Term 
     for kind in _NUMBER_DTYPES:
         if isinstance(operand, kind):
             return kind(operand), _NUMBER
+    if frameworks.symbolic_kind(operand):
+        return operand, _NUMBER
     array, info = as_array(operand, lead.place)
     place, shape, _ = info
-    say = _ARRAY
+    say = _NUMBER if place.is_weak(array) else _ARRAY
     if place.scalars_are_weak:
         say = _NUMBER if isinstance(operand, list | tuple) else _ARRAY if shape else _SCALAR_ARRAY
     if lead.place not in (None, place) and (moved := lead.place.welcome(array, place)) is not None:
@@ -295,10 +302,16 @@ def _adopt(operand: Any, lead: Term, trailing: int | None = None) -> tuple[Term 
     return plain_term(array, info, trailing), say
 
 
+def _dtype_of(operand: Term | complex) -> str:
+    if isinstance(operand, Term):
+        return operand.dtype
+    return _NUMBER_DTYPES[frameworks.symbolic_kind(operand) or type(operand)]
+
+
 def _promoted(operands: Sequence[tuple[Term | complex, int]], place: Place) -> str:
     dtype = None
     for level in (_ARRAY, _SCALAR_ARRAY, _NUMBER):
-        dtypes = [x.dtype if isinstance(x, Term) else _NUMBER_DTYPES[type(x)] for x, say in operands if say == level]
+        dtypes = [_dtype_of(x) for x, say in operands if say == level]
         if not dtypes:
             continue
         joint = dtypes[0] if len(set(dtypes)) == 1 else reduce(place.common_dtype, dtypes)
@@ -411,6 +424,7 @@ def arithmetic(name: str, term: Term, other: Any, reflected: bool = False) -> Te
 
 
 def power(base: Term, exponent: Any) -> Term:
+    exponent = int(exponent) if frameworks.symbolic_kind(exponent) is int else exponent
     is_number = isinstance(exponent, _REAL_NUMBERS)
     if not (is_number and abs(exponent) <= LARGEST_FIXED_EXPONENT and float(2 * float(exponent)).is_integer()):
         return elementwise("pow", base, exponent)
@@ -444,7 +458,7 @@ def astype(term: Term, dtype: Any) -> Term:
     if term.dtype in COMPLEXES and name not in COMPLEXES and name != BOOL:
         raise TypeError(f"Converting {term.dtype} to {name} would drop the imaginary part. Take .real or .abs() first.")
     if term.place is not None:
-        term.place.native_dtype(name)
+        term.place.native_dtype(name := term.place.granted_dtype(name))
     if term.dtype == name and term.place is not None and (name in FLOATS or term.step[0] == "array"):
         return term
     return derived(term, "cast", ASKED, dtype=name)

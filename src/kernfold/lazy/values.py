@@ -15,6 +15,7 @@ from kernfold.lazy.restriction import check_fit, no_slices
 from kernfold.lazy.terms import Term
 from kernfold.lazy.translate import Part, Request
 from kernfold.problem.reductions import Dense, Values
+from kernfold.sparse.deferred import Deferred
 from kernfold.sparse.source import Pairs, Size
 
 # Lanes run along the axis that is not reduced, which should be the one that is adjacent in memory.
@@ -49,8 +50,20 @@ def pairs_of(term: Term, wanted: str) -> Pairs:
     return term.pairs
 
 
+def _traced_indices(pairs: Pairs, size: Size, place: Place) -> tuple[Any, Any]:
+    layout = Layout((), *size, ())
+    formulas = [
+        Term(("cast", INT64, None), (terms.index_term(layout.length(axis), axis),), layout, INT64, place, pairs)
+        for axis in (ROW, COL)
+    ]
+    rows, cols = prepare(formulas, layout, place, Request(COL, (Part(Values),) * 2), None).run()
+    return rows, cols
+
+
 def pair_indices(pairs: Pairs, size: Size, place: Place) -> tuple[Any, Any]:
     source, tools = pairs.source, place.tools
+    if isinstance(source, Deferred):
+        return _traced_indices(pairs, size, place)
     with source.tools.working(), tools.working():
         tables = pairs.oriented(source.indices(pairs.oriented(size)))
         rows, cols = (place.from_table(tools.cast(tools.taken(each, source.tools), INT64, True)) for each in tables)

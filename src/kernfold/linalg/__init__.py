@@ -1,6 +1,7 @@
 """Solves, eigenpairs and log-determinants of matrices that are never stored."""
 
 from kernfold.lazy.linear import Operator
+from kernfold.lazy.traced.entries import make_recordable as _make_recordable
 from kernfold.linalg.determinant import LogdetInfo, logdet
 from kernfold.linalg.eigen import eigsh
 from kernfold.linalg.least_squares import lstsq
@@ -26,3 +27,4 @@ __all__ = [
     "preconditioner",
     "solve",
 ]
+_make_recordable(globals(), [name for name in __all__ if name.islower()], "linalg.")

@@ -51,6 +51,17 @@ class Problem:
         self.results = tuple(reduction.offers()[name] for reduction in reductions for name in reduction.keep)
         self.is_residual = tuple(name in reduction.residuals for reduction in reductions for name in reduction.keep)
 
+    def __repr__(self) -> str:
+        """All of it, and alike in every process."""
+        nodes = graph.walk(formula for reduction in self.reductions for formula in reduction.formulas)
+        at = {node: position for position, node in enumerate(nodes)}
+        roots = [[at[formula] for formula in reduction.formulas] for reduction in self.reductions]
+        return f"Problem({self.reductions}, {roots}, {[(node, [at[arg] for arg in node.args]) for node in nodes]})"
+
+    def with_numbers_as_arrays(self, slots: tuple[int, ...]) -> Problem:
+        """The numbers in `slots` are read from memory, as arrays without axes."""
+        return _with_numbers_as_arrays(self, slots) if slots else self
+
     @cached_property
     def numbers_pairs(self) -> bool:
         """Whether it needs the place of each pair in its pair set."""
@@ -104,6 +115,15 @@ def rewritten(reductions: Sequence[Reduction], rewrite: Callable[[list[Node]], l
     """The reductions after one pass over all their formulas."""
     formulas = iter(rewrite([formula for reduction in reductions for formula in reduction.formulas]))
     return tuple(reduction.over([next(formulas) for _ in reduction.formulas]) for reduction in reductions)
+
+
+@lru_cache(maxsize=1024)
+def _with_numbers_as_arrays(problem: Problem, slots: tuple[int, ...]) -> Problem:
+    def stored(leaf: Node) -> Node:
+        is_chosen = leaf.op == "number" and leaf.attr[0] in slots
+        return graph.array(leaf.attr[0], (), (), leaf.dtype) if is_chosen else leaf
+
+    return _shared(rewritten(problem.reductions, lambda formulas: graph.substitute(formulas, stored)))
 
 
 def pose(reductions: Sequence[Reduction]) -> tuple[Problem, tuple[int, ...]]:

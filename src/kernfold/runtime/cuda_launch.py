@@ -30,6 +30,8 @@ from kernfold.schedule.programs import build_program
 _MOST_BLOCKS: Final = 2**31 - 1
 # Equal nodes of a formula must be one object, which threads that made them at once could not promise.
 _BUILDING: Final = threading.Lock()
+# Arguments that a captured graph copies from the host at each replay.
+_CAPTURED: Final[list[bytes]] = []
 
 
 def generate(problem: Problem, schedule: Schedule) -> tuple[Program, str]:
@@ -220,6 +222,8 @@ class CudaLaunch(Launch):
                 if len(words) > 8 * printer.MOST_WORDS_BY_VALUE:
                     block = memory.empty((len(words) // 8,), "int64")
                     device.upload(memory.address(block), words, len(words), stream)
+                    if stream and device.is_capturing(stream):
+                        _CAPTURED.append(words)
                     words = struct.pack("=Q", memory.address(block))
                 device.launch(kernel, blocks, lanes, stream, words, shared_bytes)
 

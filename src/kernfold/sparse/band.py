@@ -76,14 +76,18 @@ class Band(RangeSource):
         super().__init__()
         self._ends, self.shape = (lowest, highest), shape
 
+    @property
+    def ends(self) -> tuple[int | None, int | None]:
+        return self._ends
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Band) and (self._ends, self.shape) == (other._ends, other.shape)
+        return isinstance(other, Band) and (self.ends, self.shape) == (other.ends, other.shape)
 
     def __hash__(self) -> int:
-        return hash(self._ends)
+        return hash(self.ends)
 
     def holder(self, size: Size) -> "Band":
-        return _shared(*self._ends, size) if sum(size) <= _LARGEST_SHARED else self
+        return _shared(*self.ends, size) if sum(size) <= _LARGEST_SHARED else self
 
     def count(self, size: Size) -> int:
         return int(self.row_counts(size, False).sum())
@@ -92,7 +96,7 @@ class Band(RangeSource):
         rows, cols = size
         lowest, highest = (
             far if end is None else min(max(end, -rows), cols)
-            for end, far in zip(self._ends, (-rows, cols), strict=True)
+            for end, far in zip(self.ends, (-rows, cols), strict=True)
         )
         diagonals = _Diagonals(lowest, highest, rows, cols, False)
         return diagonals.transposed() if turned else diagonals

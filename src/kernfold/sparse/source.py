@@ -229,6 +229,9 @@ class Pairs(NamedTuple):
         size = self.oriented(size)
         return self.source.holder(size), size
 
+    def kept(self, size: Size, key: Hashable, build: Callable[[], Kept]) -> Kept:
+        return self._held(size)[0].kept(key, build)
+
     def length(self, size: Size) -> int:
         source, size = self._held(size)
         return source.kept(("count", size), lambda: source.count(size))
@@ -247,6 +250,7 @@ class Pairs(NamedTuple):
         source, size = self._held(extent[1:3])
 
         def build() -> Launch:
+            home.tools.check_not_captured()
             selects = any(isinstance(reduction, Selection) for reduction in problem.reductions)
             needs = Needs(self.turned, problem.numbers_pairs, selects)
             with home.tools.working():

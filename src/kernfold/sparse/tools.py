@@ -31,6 +31,9 @@ class Tools:
         """Entered around any work on tables."""
         return np.errstate(all="ignore")
 
+    def check_not_captured(self) -> None:
+        """Tables that a CUDA graph built would hold nothing until its first replay."""
+
     def upload(self, array: np.ndarray) -> Table:
         return array
 

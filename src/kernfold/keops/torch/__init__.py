@@ -5,6 +5,7 @@ from kernfold.keops._core.genred import GenericGenred, GenericKernelSolve, gener
 from kernfold.keops._core.tensor.reducing import ComplexGenericLazyTensor, GenericLazyTensor, variable_makers
 from kernfold.keops.torch import cluster as cluster
 from kernfold.keops.torch._arrays import ARRAYS
+from kernfold.torch import outside_graphs
 
 __all__ = [
     "ComplexLazyTensor",
@@ -42,6 +43,7 @@ Var, Vi, Vj, Pm = variable_makers(LazyTensor)
 generic_sum, generic_logsumexp = generic(Genred, "Sum"), generic(Genred, "LogSumExp")
 generic_argmin, generic_argkmin = generic(Genred, "ArgMin"), generic(Genred, "ArgKMin")
 add_deep_paths(__name__, FRAMEWORK)
+outside_graphs(LazyTensor, ComplexLazyTensor, Genred, KernelSolve, Var, Vi, Vj, Pm)
 
 # These need the classes above.
 from kernfold.keops.torch import test_install as test_install  # noqa: E402

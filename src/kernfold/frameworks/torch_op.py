@@ -1,0 +1,203 @@
+"""A fold as a torch operator, for the graphs that torch traces without values.
+
+Its key names a call that this process has traced. What is stored for others is in `lazy.traced`.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple
+
+import torch
+
+from kernfold.formula.node import PAIR, Shape
+from kernfold.frameworks import inspect
+from kernfold.frameworks.place import Place
+from kernfold.problem.problem import Extent, Problem
+from kernfold.runtime.settings import Settings, Using, changed, current
+from kernfold.sparse.deferred import Deferred, Recipe, Traits, is_unknown
+from kernfold.sparse.source import Pairs, Source
+
+Tensors = Sequence[torch.Tensor]
+
+LIBRARY: Final = torch.library.Library("kernfold", "FRAGMENT")  # type: ignore[no-untyped-call]
+# Where torch.func looks first. Without a kernel there, it refuses an autograd function within an operator.
+TRANSFORMS_KEY: Final = "FuncTorchDynamicLayerFrontMode"
+
+_MODES: Final = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
+_BEFORE_DISPATCH: Final = torch._C.DispatchKey.PreDispatch
+_SIGNATURE: Final = "(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]"
+
+
+def is_traced() -> bool:
+    """Whether torch is making a graph, which would hold the allocation of a result but not our kernel."""
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES)):
+        return True
+    return torch._C._dispatch_tls_is_dispatch_key_included(_BEFORE_DISPATCH)
+
+
+class _Set(NamedTuple):
+    """A pair set without its arrays."""
+
+    source: Source | None
+    recipe: Recipe | None
+    traits: Traits | None
+    turned: bool
+
+    @staticmethod
+    def of(pairs: Pairs) -> "_Set":
+        if isinstance(source := pairs.source, Deferred):
+            return _Set(None, source.recipe, source.traits._replace(shape=None, length=0), pairs.turned)
+        return _Set(source, None, None, pairs.turned)
+
+    def pairs(self, arrays: Tensors, extent: Extent) -> Pairs:
+        if self.recipe and self.traits and (is_traced() or any(each.is_meta for each in arrays)):
+            return Pairs(Deferred(self.recipe, arrays, self.traits._replace(length=extent.pairs)), self.turned)
+        recipe = self.recipe or Recipe("", lambda *_: self.source)  # type: ignore[arg-type, return-value]
+        return recipe.pairs(arrays, (extent.rows, extent.cols), self.turned, extent.pairs)
+
+
+class _TracedFold(NamedTuple):
+    """`spans` says, for each batch axis of each operand, whether it is more than a broadcast."""
+
+    problem: Problem
+    numbers: tuple[Any, ...]
+    spans: tuple[tuple[bool, ...], ...]
+    place: Place
+    gpu: int | None
+    pair_set: _Set | None
+    choices: tuple[Any, ...]
+
+    def _extent(self, sizes: Sequence[int]) -> Extent:
+        *batch, rows, cols, pairs = sizes
+        batches = (
+            tuple(length if spans else 1 for length, spans in zip(batch[len(batch) - len(own) :], own, strict=True))
+            for own in self.spans
+        )
+        return Extent(tuple(batch), rows, cols, tuple(batches), pairs)
+
+    def _arguments(self, tensors: Tensors, sizes: Sequence[int]) -> tuple[Any, ...]:
+        extent, remaining = self._extent(sizes), iter(tensors)
+        operands = [next(remaining) if number is None else number for number in self.numbers]
+        pairs = self.pair_set and self.pair_set.pairs(list(remaining), extent)
+        if pairs:
+            extent = extent._replace(pairs=pairs.length((extent.rows, extent.cols)))
+        return self.problem, extent, operands, self.gpu, pairs
+
+    def _check(self, tensors: Tensors, sizes: Sequence[int]) -> None:
+        """A graph may be run on other tensors than it was traced with."""
+        extent = self._extent(sizes)
+        for slot, tensor in zip(self.problem.array_slots, tensors, strict=False):
+            leaf = self.problem.operands[slot]
+            _, axes, dtype = leaf.attr
+            shape = (*extent.operand_batches[slot], *map(extent.length, axes), *leaf.shape)
+            place, _, own = inspect(tensor) or (None, (), "")
+            is_sized = (PAIR in axes and is_unknown(extent.pairs)) or tensor.numel() == math.prod(shape)
+            if not (place is self.place and is_sized and own.removeprefix("u") == dtype.removeprefix("u")):
+                raise ValueError(
+                    f"A graph that was traced for {dtype} of shape {shape} ({self.place}) got {own} of shape "
+                    f"{tuple(tensor.shape)} ({place}). Trace it again."
+                )
+
+    def run(self, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
+        self._check(tensors, sizes)
+        with Using(changed(*self.choices)):
+            return Place.run(self.place, *self._arguments(tensors, sizes))
+
+    def differentiated(self, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
+        if not is_traced():
+            self._check(tensors, sizes)
+        with Using(Settings(*self.choices) if is_traced() else changed(*self.choices)):
+            return list(self.place.fold(*self._arguments(tensors, sizes)))
+
+    def empty(self, sizes: Sequence[int]) -> list[torch.Tensor]:
+        extent, results = self._extent(sizes), self.problem.results
+        if is_unknown(extent.pairs) and any(PAIR in result.axes for result in results):
+            extent = extent._replace(pairs=torch.library.get_ctx().new_dynamic_size())
+        return [self.place.empty(extent.shape_of(result), result.dtype) for result in results]
+
+
+class _TracedTable(NamedTuple):
+    """One of the tables of a pair set. The sizes are the set's, then the table's."""
+
+    recipe: Recipe
+    name: str
+    dtype: str
+    place: Place
+
+    def run(self, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
+        source, tools = self.recipe.build((sizes[0], sizes[1]), tensors), self.place.tools
+        with tools.working():
+            table = tools.cast(tools.taken(getattr(source, self.name), source.tools), self.dtype, copy=True)
+        return [self.place.from_table(table)]
+
+    def differentiated(self, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
+        return _called(torch.ops.kernfold.fold_on, self, tensors, sizes)
+
+    def empty(self, sizes: Sequence[int]) -> list[torch.Tensor]:
+        shape = [torch.library.get_ctx().new_dynamic_size() if is_unknown(each) else each for each in sizes[2:]]
+        return [self.place.empty(tuple(shape), self.dtype)]
+
+
+_TRACED: Final[dict[str, _TracedFold | _TracedTable]] = {}
+
+
+def _found(key: str) -> _TracedFold | _TracedTable:
+    if key not in _TRACED:
+        raise ValueError(
+            "This graph holds a reduction that another process has compiled. To store one, save what torch.export "
+            "gives before run_decompositions, or use kernfold.torch.freeze."
+        )
+    return _TRACED[key]
+
+
+def _called(op: Any, traced: _TracedFold | _TracedTable, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
+    # The same in each process, so that torch finds the graph in its cache.
+    key = hashlib.sha256(repr(traced).encode()).hexdigest()[:32]
+    _TRACED.setdefault(key, traced)
+    with torch._C._AutoDispatchBelowAutograd():
+        return list(op.default(key, list(tensors), list(sizes)))
+
+
+def traced_fold(
+    place: Place, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None
+) -> list[torch.Tensor]:
+    operands = list(operands)
+    # Symbolic numbers go to the device: one that was read on the host would stay fixed in a CUDA graph.
+    symbolic = tuple(slot for slot, each in enumerate(operands) if isinstance(each, torch.SymInt | torch.SymFloat))
+    for slot in symbolic:
+        operands[slot] = place.from_number(operands[slot], problem.operands[slot].dtype)
+    problem = problem.with_numbers_as_arrays(symbolic)
+    numbers = tuple(None if slot in problem.array_slots else each for slot, each in enumerate(operands))
+    spans = tuple(tuple(bool(length != 1) for length in batch) for batch in extent.operand_batches)
+    traced = _TracedFold(problem, numbers, spans, place, gpu, pairs and _Set.of(pairs), current()[:3])
+    tensors = [operands[slot] for slot in problem.array_slots]
+    if pairs and isinstance(pairs.source, Deferred):
+        tensors += pairs.source.arrays
+    op = torch.ops.kernfold.fold if pairs is None and gpu == place.gpu else torch.ops.kernfold.fold_on
+    return _called(op, traced, tensors, [*extent.batch, extent.rows, extent.cols, extent.pairs])
+
+
+def traced_table(place: Place, source: Deferred, name: str, shape: Shape, dtype: str) -> torch.Tensor:
+    assert source.shape
+    traced = _TracedTable(source.recipe, name, dtype, place)
+    return _called(torch.ops.kernfold.fold_on, traced, source.arrays, [*source.shape, *shape])[0]
+
+
+def _define(name: str, *tags: torch.Tag) -> None:
+    def kernel(method: str) -> Callable[..., list[torch.Tensor]]:
+        return lambda key, tensors, sizes: getattr(_found(key), method)(tensors, sizes)
+
+    LIBRARY.define(name + _SIGNATURE, tags=(torch.Tag.pt2_compliant_tag, *tags))  # type: ignore[no-untyped-call]
+    for key, method in (
+        ("CompositeExplicitAutograd", "run"),
+        ("Autograd", "differentiated"),
+        (TRANSFORMS_KEY, "differentiated"),
+    ):
+        LIBRARY.impl(name, kernel(method), key)  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"kernfold::{name}", lambda key, tensors, sizes: _found(key).empty(sizes), lib=LIBRARY)
+
+
+_define("fold")
+# With a pair set or host arrays, the host has work of its own at each call.
+_define("fold_on", torch.Tag.cudagraph_unsafe)

@@ -1,0 +1,85 @@
+"""Replay a program within torch's graphs: as it is while compiling, and as an operator where the graph is stored."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, Final
+
+import torch
+
+from kernfold.frameworks.dynamo import hand_over, never_compiled
+from kernfold.frameworks.torch_op import LIBRARY, TRANSFORMS_KEY, is_traced
+from kernfold.lazy.traced import storage
+from kernfold.lazy.traced.program import LAZY, Program, replayed, substituted
+from kernfold.runtime.settings import Settings, Using
+
+# What a traced program does not set is left to the settings of the call that runs the graph.
+_UNSET: Final = Settings(None, None, None)  # type: ignore[arg-type]
+
+
+def _tensor_or_none(value: Any) -> torch.Tensor | None:
+    if not isinstance(value, (torch.Tensor, *LAZY)):
+        raise TypeError(
+            f"A traced reduction must give tensors, not a {type(value).__name__}. Build the formula from tensors."
+        )
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _outcome(program: Program, given: Any = None) -> Any:
+    """A tensor, None for what stays lazy, or a tuple of those."""
+    with Using(_UNSET) if is_traced() else nullcontext():
+        return substituted(replayed(program, given), _tensor_or_none)
+
+
+def _flat(outcome: Any) -> list[Any]:
+    return [each for part in outcome for each in _flat(part)] if isinstance(outcome, list | tuple) else [outcome]
+
+
+@never_compiled
+def _replay(text: str, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+    stored = storage.read(text)
+    if (len(tensors), len(sizes)) != stored[1:]:
+        raise ValueError(
+            f"This stored kernfold formula takes {stored.tensors} tensors and {stored.sizes} sizes, "
+            f"not {len(tensors)} and {len(sizes)}."
+        )
+    results = _flat(_outcome(stored.program, {"tensor": tensors, "size": sizes}))
+    if any(result is None for result in results):
+        raise TypeError("A frozen function must return tensors, not a lazy array. Reduce it within the function.")
+    # An operator must not return its own input.
+    return [result.clone() if any(result is each for each in tensors) else result for result in results]
+
+
+LIBRARY.define(  # type: ignore[no-untyped-call]
+    "replay(str program, Tensor[] tensors, SymInt[] sizes) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,)
+)
+for _key in ("CompositeImplicitAutograd", TRANSFORMS_KEY):
+    LIBRARY.impl("replay", _replay, _key)  # type: ignore[no-untyped-call]
+hand_over()
+
+
+@contextmanager
+def _off_the_record() -> Iterator[None]:
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    state, shapes = torch._C._get_tracing_state(), getattr(torch._guards.detect_fake_mode(), "shape_env", None)
+    torch._C._set_tracing_state(None)
+    try:
+        with disable_proxy_modes_tracing(), shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
+@never_compiled
+def emitted(program: Program) -> Any:
+    """`_outcome`, in the graph that is being made."""
+    if not (torch._C._is_tracing() or torch.compiler.is_exporting()):
+        return _outcome(program)
+    with _off_the_record():
+        outcome = _outcome(program)
+    if all(each is None for each in _flat(outcome)):
+        return outcome
+    tensors: list[Any] = []
+    sizes: list[Any] = []
+    results = iter(torch.ops.kernfold.replay.default(storage.written(program, tensors, sizes), tensors, sizes))
+    return substituted(outcome, lambda _: next(results))

@@ -1,0 +1,223 @@
+"""Record calls. torch.compile traces this module, so it keeps to plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NoReturn
+
+import torch
+
+from kernfold.frameworks.dynamo import hand_over, never_compiled
+from kernfold.lazy.array import LazyArray
+from kernfold.lazy.catalogue import FUNCTIONS
+from kernfold.lazy.overrides import TopK
+from kernfold.lazy.pair_set import PairSet
+from kernfold.lazy.traced.entries import ACTIVITY, is_recording
+from kernfold.lazy.traced.operator import emitted
+from kernfold.lazy.traced.program import LAZY, METHODS, OPERATORS, PROPERTIES, Program, called, replayed, substituted
+
+# These give no array, which spares a replay to find that out.
+_ALWAYS_LAZY: Final = frozenset(
+    {"rows", "cols", "asarray", "row_index", "col_index", "where", ".on", ".T", ".data", ".shift", *FUNCTIONS}
+    | {f".{name}" for name in (*FUNCTIONS, *OPERATORS) if "matmul" not in name and name != "__getitem__"}
+) - {".__divmod__"}
+# A tensor like the lazy array answers these.
+_FACTS: Final = frozenset({".shape", ".ndim", ".dtype", ".device", ".size", ".numel", ".dim", ".is_complex"})
+_GIVE_TWO: Final = frozenset({"kmin", "kmax", "topk", "slogdet", "indices", "__divmod__", "linalg.eigsh"})
+# Their steps depend on values, or they take a function.
+_NEED_VALUES: Final = frozenset(
+    f"linalg.{name}" for name in ("solve", "lstsq", "logdet", "eigsh", "preconditioner", "from_function")
+)
+# The names under which torch.compile hands over an operator between a tensor and a recorded array.
+_AS_OPERATORS: Final = (
+    {name: f".{name}" for name in OPERATORS}
+    | {name: f".__{name}__" for name in ("matmul", "truediv", "floordiv", "mod", "lshift", "rshift")}
+    | {"and_": ".__and__", "or_": ".__or__", "xor": ".__xor__", "__rdiv__": ".__rtruediv__"}
+)
+
+_scopes: Final[list[Mapping[str, Any]]] = []
+
+
+class Scope:
+    """Settings for the calls that are recorded within it."""
+
+    def __init__(self, options: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        given = {**dict(zip(options, args, strict=False)), **kwargs}
+        if len(args) > 1 or any(name not in options for name in given):
+            raise TypeError(f"This block takes only the options {options}, and all but the first by name.")
+        self._given = {name: value for name, value in given.items() if value is not None}
+
+    def __enter__(self) -> None:
+        _scopes.append({**(_scopes[-1] if _scopes else {}), **self._given})
+
+    def __exit__(self, *exception: object) -> None:
+        _scopes.pop()
+
+
+def _is_freezing() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and ACTIVITY.get() == "freezing"
+
+
+def _is_stored() -> bool:
+    return torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling()
+
+
+def _refuse(reason: str) -> NoReturn:
+    """Where the graph may break, the call then runs eagerly."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(reason)  # type: ignore[no-untyped-call]
+    raise NotImplementedError(reason)
+
+
+def _refuse_prebuilt(what: str) -> NoReturn:
+    _refuse(f"{what} was built outside the function that is being traced. Build it within, from tensors.")
+
+
+class Step:
+    """One call. `uses` are the steps whose results are among its arguments."""
+
+    def __init__(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.name, self.settings = name, _scopes[-1] if _scopes else {}
+        self.uses: list[Step] = []
+        self.args = tuple([self._noted(each) for each in args])
+        self.kwargs = {key: self._noted(each) for key, each in kwargs.items()}
+
+    def _noted(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            found = [self._noted(each) for each in value]
+            return found if isinstance(value, list) else tuple(found)
+        if isinstance(value, slice):
+            return slice(self._noted(value.start), self._noted(value.stop), self._noted(value.step))
+        if isinstance(value, dict):
+            return {"named": [(key, self._noted(each)) for key, each in value.items()]}
+        if isinstance(value, Recorded):
+            step = value._step
+        elif isinstance(value, PairSet):
+            if (call := value._as_call(_is_stored())) is None:
+                _refuse_prebuilt("A pair set")
+            step = Step(call[0], call[1], {})
+        elif isinstance(value, LAZY):
+            _refuse_prebuilt("A lazy array")
+        else:
+            return value
+        self.uses.append(step)
+        return {"use": len(self.uses) - 1}
+
+    def program(self) -> Program:
+        positions: dict[Step, int] = {}
+        program, pending = [], [self]
+        while pending:
+            top = pending[-1]
+            if top in positions:
+                pending.pop()
+            elif missing := [step for step in top.uses if step not in positions]:
+                pending += missing
+            else:
+                positions[top] = len(program)
+                program.append((top.name, top.args, top.kwargs, [positions[step] for step in top.uses], top.settings))
+        return program
+
+
+def _item(step: Step, position: int) -> Step:
+    return Step(".__getitem__", (Recorded(step), position), {})
+
+
+def _delivered(outcome: Any, step: Step) -> Any:
+    if outcome is None:
+        return Recorded(step)
+    if not isinstance(outcome, list | tuple):
+        return outcome
+    parts = [_delivered(each, _item(step, at)) for at, each in enumerate(outcome)]
+    is_topk = step.name == ".topk" or (step.name == "override" and step.args[0] == "topk")
+    return TopK(*parts) if is_topk else parts if isinstance(outcome, list) else tuple(parts)
+
+
+def _expected(step: Step) -> Any:
+    """The form of a result, by the name of the call alone."""
+    name = step.args[0] if step.name == "override" else step.name.removeprefix(".")
+    if name == "reduce":
+        return (None,) * len(step.kwargs["names"] if "names" in step.kwargs else step.args[1])
+    return (None, None) if name in _GIVE_TWO else None
+
+
+def record(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        from kernfold.lazy.traced import compiled  # noqa: F401
+    if name in _FACTS and not _is_freezing():
+        member = getattr(record("blank", args[:1], {}), name[1:])
+        return member if name[1:] in PROPERTIES else member(*args[1:], **kwargs)
+    if name in _NEED_VALUES and (torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()):
+        _refuse(f"kf.{name} cannot be a part of a compiled or exported graph. Call it outside, or allow graph breaks.")
+    step = Step(name, args, kwargs)
+    if name in _ALWAYS_LAZY or name.startswith("pairs."):
+        return Recorded(step)
+    if _is_freezing():
+        return _delivered(_expected(step), step)
+    return _delivered(emitted(step.program()), step)
+
+
+def _real(value: Any) -> Any:
+    return value._value() if isinstance(value, Recorded) else value
+
+
+class Recorded(LazyArray):
+    """Stands for a lazy array, an operator or a pair set. Once the trace is over, it builds that and acts as it."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._built: Any = None
+
+    def _value(self) -> Any:
+        if self._built is None:
+            self._built = replayed(self._step.program())
+        return self._built
+
+    @property
+    def _term(self) -> Any:  # type: ignore[override]
+        return getattr(self._value(), "_term", self._value())
+
+    @property
+    def _pairs(self) -> Any:
+        return getattr(self._value(), "_pairs", None)
+
+    @classmethod
+    @never_compiled
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        name = f"{function.__name__}"
+        if is_recording() and name in _AS_OPERATORS and len(args) == 2 and not kwargs:
+            return record(_AS_OPERATORS[name], args, {})
+        return LazyArray.__torch_function__(function, types, args, kwargs)
+
+    def __len__(self) -> int:
+        if _is_freezing():
+            raise TypeError("A frozen function serves any size, so len() has no answer in it. Use .shape[0].")
+        return self.shape[0] if is_recording() else len(self._value())
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A recorded array has no truth value. Select with kf.where.")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("Cannot iterate over a recorded array. Index it.")
+
+    def __repr__(self) -> str:
+        return "LazyArray(recorded)" if is_recording() else repr(self._value())
+
+
+def _member(name: str) -> Any:
+    @never_compiled
+    def member(*args: Any, **kwargs: Any) -> Any:
+        if is_recording():
+            return record(name, args, kwargs)
+        return called(name, substituted(args, _real), {key: substituted(each, _real) for key, each in kwargs.items()})
+
+    return member
+
+
+for _name in METHODS:
+    setattr(Recorded, _name, _member(f".{_name}"))
+for _name in PROPERTIES:
+    setattr(Recorded, _name, property(_member(f".{_name}")))
+never_compiled(Recorded.__len__)
+hand_over()
