@@ -20,6 +20,8 @@ from kernfold.sparse import band
 
 
 def pytest_configure(config):
+    # JAX would take most of a GPU in each worker.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Tests neither read nor fill the user's cache. Workers and child processes inherit the folder.
     if "KERNFOLD_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="kernfold-tests-")

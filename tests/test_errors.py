@@ -60,7 +60,7 @@ REFUSALS = [
     (lambda: kf.exp(X), TypeError, r"kf\.rows"),
     (lambda: kf.rows(np.ma.masked_array(X)), TypeError, "masked"),
     (lambda: kf.rows(torch.eye(3).to_sparse()), TypeError, "sparse"),
-    (lambda: kf.rows(torch.ones(2, 2, device="meta")), ValueError, "meta"),
+    (lambda: kf.rows(torch.ones(2, 2, device="meta")) - kf.cols(torch.ones(2, 2)), ValueError, "meta"),
     (lambda: K.sum(1, device="gpu"), ValueError, "'cuda'"),
     (lambda: kf.explain(K, 1, reduction="median"), ValueError, "logsumexp"),
     # Indexing

@@ -156,10 +156,13 @@ def test_ways_to_ask(use, device):
     assert_close(USES[use](lazy, random(11, device=device)), USES[use](dense, random(11)), 1e-10)
 
 
-def test_a_trace_that_would_leave_out_the_kernel_is_refused():
-    x, y = clouds(5, 6)
-    with pytest.raises(NotImplementedError, match="linearize"):
-        func.linearize(lambda x: lazy_gauss(x, y).sum(1), x)
+@pytest.mark.filterwarnings("ignore:Attempted to insert")
+def test_linearize(device):
+    x, y = clouds(5, 6, device=device)
+    tangents = random(4, 5, 3, seed=3, device=device)
+    got = func.vmap(func.linearize(lambda x: lazy_gauss(x, y).logsumexp(1), x)[1])(tangents)
+    want = [func.jvp(lambda x: dense_gauss(x, y).logsumexp(1), (exact(x),), (exact(each),))[1] for each in tangents]
+    assert_close(got, torch.stack(want))
 
 
 def test_vmap_is_one_launch_with_a_batch_axis(device, launches):
@@ -234,9 +237,3 @@ def test_cold_log_sum_exp_has_the_tangent_of_a_minimum(device):
     x, y = clouds(20, 30, dtype=torch.float32, device=device)
     got = func.jvp(lambda x: (-lazy_sqdist(x, y) / 1e-12).logsumexp(1), (x,), (x,))[1]
     assert_close(got * -1e-12, func.jvp(lambda x: dense_sqdist(x, y).amin(1), (exact(x),), (exact(x),))[1])
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_trace_is_refused_rather_than_left_without_its_kernel():
-    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(lambda x: (kf.rows(x) * kf.cols(x)).sum(1), torch.ones(3))

@@ -3,33 +3,56 @@
 A framework is touched only once the user has imported it.
 """
 
+import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Final
 
 import numpy as np
 
 from kernfold.frameworks import numpy as numpy_framework
 from kernfold.frameworks.place import ArrayInfo, Place
+from kernfold.runtime.settings import current
 
 _inspectors: dict[type, Callable[[Any], ArrayInfo]] = {np.ndarray: numpy_framework.inspect}
+# A library, its class of arrays, and our module for them.
+_KINDS: Final = (
+    ("numpy", "ndarray", "numpy"),
+    ("torch", "Tensor", "torch"),
+    ("jax", "Array", "jax.place"),
+    ("kernfold.frameworks.jax.place", "Blank", "jax.place"),
+    ("cupy", "ndarray", "cupy"),
+)
 _SYMBOLIC: Final = {"SymInt": int, "SymFloat": float}
+
+
+def _module_for(value: Any) -> str | None:
+    for library, kind, module in _KINDS:
+        if isinstance(value, getattr(sys.modules.get(library), kind, ())):
+            return module
+    return None
 
 
 def inspect(value: Any) -> ArrayInfo | None:
     """The place, shape and dtype of an array, or None for anything else."""
     inspector = _inspectors.get(type(value))
     if inspector is None:
-        if isinstance(value, np.ndarray):
-            inspector = numpy_framework.inspect
-        elif "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ())):
-            from kernfold.frameworks import torch as torch_framework
-
-            inspector = torch_framework.inspect
-        else:
+        if (module := _module_for(value)) is None:
             return None
-        _inspectors[type(value)] = inspector
+        inspector = _inspectors[type(value)] = importlib.import_module(f"{__name__}.{module}").inspect
     return inspector(value)
+
+
+@contextmanager
+def announced(scope: AbstractContextManager[None]) -> Iterator[None]:
+    """A block of settings, of which JAX is told: it would otherwise keep what it traced under others."""
+    with scope, ExitStack() as stack:
+        if "jax" in sys.modules:
+            from kernfold.frameworks.jax.place import SETTINGS
+
+            stack.enter_context(SETTINGS(current()[:3]))
+        yield
 
 
 def symbolic_kind(value: Any) -> type | None:

@@ -27,6 +27,9 @@ class Place:
     xp: Any = np
     # Whether an array with no axes, or a NumPy scalar, leaves the dtype of an operation to the other operand.
     scalars_are_weak = False
+    # Likewise a formula of indices and numbers alone.
+    indices_are_weak = False
+    may_wait = True
     # What builds the tables of pair sets for arrays here.
     tools: Tools = HOST
 
@@ -123,13 +126,13 @@ class Place:
         raise NotImplementedError
 
     def permuted(self, array: Any, order: Axes) -> Any:
-        raise NotImplementedError
+        return array.transpose(order)
 
     def flipped(self, array: Any, axis: int) -> Any:
-        raise NotImplementedError
+        return self.xp.flip(array, axis)
 
     def take_along(self, array: Any, positions: Any, axis: int) -> Any:
-        raise NotImplementedError
+        return self.xp.take_along_axis(array, positions, axis)
 
     def placed(self, values: Any, positions: Any, length: int) -> Any:
         """Zeros, with `values` added along axis 1 at `positions`, which come from `tools`."""

@@ -29,7 +29,7 @@ _STRIDED: Final = torch.strided
 
 class _TorchPlace(Place):
     framework = "torch"
-    scalars_are_weak = True
+    scalars_are_weak = indices_are_weak = True
     xp = torch
 
     def __init__(self, gpu: int | None) -> None:

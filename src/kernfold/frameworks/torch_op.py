@@ -15,8 +15,8 @@ from kernfold.frameworks import inspect
 from kernfold.frameworks.place import Place
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.settings import Settings, Using, changed, current
-from kernfold.sparse.deferred import Deferred, Recipe, Traits, is_unknown
-from kernfold.sparse.source import Pairs, Source
+from kernfold.sparse.deferred import Deferred, Detached, Recipe, is_unknown
+from kernfold.sparse.source import Pairs
 
 Tensors = Sequence[torch.Tensor]
 
@@ -36,27 +36,6 @@ def is_traced() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(_BEFORE_DISPATCH)
 
 
-class _Set(NamedTuple):
-    """A pair set without its arrays."""
-
-    source: Source | None
-    recipe: Recipe | None
-    traits: Traits | None
-    turned: bool
-
-    @staticmethod
-    def of(pairs: Pairs) -> "_Set":
-        if isinstance(source := pairs.source, Deferred):
-            return _Set(None, source.recipe, source.traits._replace(shape=None, length=0), pairs.turned)
-        return _Set(source, None, None, pairs.turned)
-
-    def pairs(self, arrays: Tensors, extent: Extent) -> Pairs:
-        if self.recipe and self.traits and (is_traced() or any(each.is_meta for each in arrays)):
-            return Pairs(Deferred(self.recipe, arrays, self.traits._replace(length=extent.pairs)), self.turned)
-        recipe = self.recipe or Recipe("", lambda *_: self.source)  # type: ignore[arg-type, return-value]
-        return recipe.pairs(arrays, (extent.rows, extent.cols), self.turned, extent.pairs)
-
-
 class _TracedFold(NamedTuple):
     """`spans` says, for each batch axis of each operand, whether it is more than a broadcast."""
 
@@ -65,7 +44,7 @@ class _TracedFold(NamedTuple):
     spans: tuple[tuple[bool, ...], ...]
     place: Place
     gpu: int | None
-    pair_set: _Set | None
+    pair_set: Detached | None
     choices: tuple[Any, ...]
 
     def _extent(self, sizes: Sequence[int]) -> Extent:
@@ -79,9 +58,11 @@ class _TracedFold(NamedTuple):
     def _arguments(self, tensors: Tensors, sizes: Sequence[int]) -> tuple[Any, ...]:
         extent, remaining = self._extent(sizes), iter(tensors)
         operands = [next(remaining) if number is None else number for number in self.numbers]
-        pairs = self.pair_set and self.pair_set.pairs(list(remaining), extent)
-        if pairs:
-            extent = extent._replace(pairs=pairs.length((extent.rows, extent.cols)))
+        pairs = None
+        if self.pair_set and is_traced():
+            pairs = self.pair_set.traced(list(remaining), extent.pairs)
+        elif self.pair_set:
+            pairs, extent = self.pair_set.built(list(remaining), extent)
         return self.problem, extent, operands, self.gpu, pairs
 
     def _check(self, tensors: Tensors, sizes: Sequence[int]) -> None:
@@ -170,10 +151,9 @@ def traced_fold(
     problem = problem.with_numbers_as_arrays(symbolic)
     numbers = tuple(None if slot in problem.array_slots else each for slot, each in enumerate(operands))
     spans = tuple(tuple(bool(length != 1) for length in batch) for batch in extent.operand_batches)
-    traced = _TracedFold(problem, numbers, spans, place, gpu, pairs and _Set.of(pairs), current()[:3])
-    tensors = [operands[slot] for slot in problem.array_slots]
-    if pairs and isinstance(pairs.source, Deferred):
-        tensors += pairs.source.arrays
+    pair_set, more = Detached.of(pairs) if pairs else (None, ())
+    traced = _TracedFold(problem, numbers, spans, place, gpu, pair_set, current()[:3])
+    tensors = [*(operands[slot] for slot in problem.array_slots), *more]
     op = torch.ops.kernfold.fold if pairs is None and gpu == place.gpu else torch.ops.kernfold.fold_on
     return _called(op, traced, tensors, [*extent.batch, extent.rows, extent.cols, extent.pairs])
 

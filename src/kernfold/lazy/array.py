@@ -103,6 +103,8 @@ class LazyArray(DenseMethods):
     """
 
     __slots__ = ()
+    # pandas then leaves `frame * lazy` to us.
+    __pandas_priority__ = 5000
 
     @property
     def shape(self) -> Shape:
@@ -193,7 +195,7 @@ class LazyArray(DenseMethods):
     def transpose(self, *axes: Any) -> LazyArray:
         """`permute` as in NumPy, or `swapaxes` as in torch. If both could be meant, the inputs' framework decides."""
         order = shapes.whole_numbers(axes, "axis")
-        if len(axes) == 2 and (self.ndim > 2 or self._term.place not in (None, NUMPY)):
+        if len(axes) == 2 and (self.ndim > 2 or (self._term.place or NUMPY).framework == "torch"):
             return self.swapaxes(*order)
         return self.permute(order or tuple(range(self.ndim))[::-1])
 
@@ -225,7 +227,7 @@ class LazyArray(DenseMethods):
 
     def broadcast_to(self, *shape: Any) -> LazyArray:
         """Repeats the array along its axes of length 1, and along new batch axes."""
-        return LazyArray(shapes.broadcast_to(self._term, shapes.whole_numbers(shape, "A length")))
+        return LazyArray(shapes.broadcast_to(self._term, shapes.whole_numbers(shape, "A length", length_of)))
 
     def diagonal(
         self,

@@ -12,7 +12,7 @@ from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOATS, HALVES, INTEGER_RAN
 from kernfold.formula.ops import OPS, Bound, Manual
 from kernfold.formula.ops.matern import MATERN_OPS
 from kernfold.formula.ops.record import POSITIVES
-from kernfold.frameworks.numpy import NUMPY
+from kernfold.frameworks.numpy import NUMPY, NumpyLike
 from kernfold.lazy import terms
 from kernfold.lazy.layout import whole_number
 from kernfold.lazy.terms import Term, elementwise
@@ -73,7 +73,7 @@ def _round(x: Term, decimals: int = 0) -> Term:
 
 
 def _reciprocal(x: Term) -> Term:
-    if _is_integer(x) and x.place in (None, NUMPY):
+    if _is_integer(x) and isinstance(x.place or NUMPY, NumpyLike):
         return elementwise("where", elementwise("eq", elementwise("abs", x), 1), x, 0)
     return elementwise("div", 1, x)
 

@@ -49,6 +49,11 @@ def explain(
     else:
         names = [reduction] if isinstance(reduction, str) else reduction
         _, call = reduce.first_pass(term, names, chosen, Options(device, dtype, acc_dtype, unwrap(weights), k))
+    if not call.place.is_direct():
+        raise TypeError(
+            f"explain needs values to look at, and cannot take these arrays ({call.place}) or run within a transform. "
+            "Pass NumPy arrays, CuPy arrays or plain tensors."
+        )
     launch = call.place.launch(call.problem, call.extent, call.gpu, call.pairs)
     with Using(changed(prune, rtol, precision)):
         return describe(launch, call.operands, call.place, source)

@@ -191,7 +191,7 @@ def _indexed_trailing(term: Term, entries: list[Entry]) -> Term:
 
 def _pick(entry: Entry, length: int) -> Pick:
     if isinstance(entry, slice):
-        return range(length)[entry]
+        return None if entry == _ALL else range(length)[entry]
     return range(entry, entry + 1) if isinstance(entry, int) else Positions.of(np.ravel(entry))  # type: ignore[arg-type]
 
 

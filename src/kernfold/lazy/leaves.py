@@ -4,15 +4,34 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from kernfold.lazy.terms import Term, walk
+from kernfold.lazy.terms import Term, as_array, walk
+from kernfold.sparse.deferred import Deferred, fitted
+from kernfold.sparse.source import Pairs, Source
+
+
+def _source_with_arrays(root: Term, change: Callable[[Any], Any]) -> Source | None:
+    """None unless the term's pair set is only being traced. It is built once its arrays have values."""
+    if not (root.pairs and isinstance(source := root.pairs.source, Deferred)):
+        return None
+    arrays, size = [*map(change, source.arrays)], (root.layout.rows, root.layout.cols)
+    if any(as_array(array)[1][0].is_traced(array) for array in arrays):
+        return Deferred(source.recipe, arrays, source.traits)
+    return fitted(source.recipe.build(root.pairs.oriented(size), arrays), root.pairs.turned, size).source
 
 
 def with_arrays(root: Term, change: Callable[[Any], Any]) -> Term:
-    """`change` gives an array of the same shape, dtype and place for each one that `root` holds."""
+    """`change` gives an array of the same shape and dtype for each one that `root` holds. All are in one place."""
     new: dict[Term, Term] = {}
+    place, source = root.place, _source_with_arrays(root, change)
     for term in walk(root):
         new[term] = twin = copy.copy(term)
         twin.args = tuple([new[arg] for arg in term.args])
+        if source and term.pairs:
+            twin.pairs = Pairs(source, term.pairs.turned)
         if term.step[0] == "array":
             twin.held = change(term.held)
+            place = as_array(twin.held)[1][0]
+            twin.info = (place, *term.info[1:])
+    for twin in new.values():
+        twin.place = twin.place and place
     return new[root]

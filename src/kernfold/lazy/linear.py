@@ -53,6 +53,8 @@ class Operator(Composite):
     # None while it holds no array.
     place: Place | None
     dtype_name: str
+    # Whether applying it runs a function of the user's.
+    calls_back = False
 
     # NumPy then leaves `array @ operator` to us.
     __array_ufunc__ = None
@@ -61,6 +63,7 @@ class Operator(Composite):
         self.place = None
         for part in parts:
             self.place = terms.shared_place(self.place, part.place, parts[0].shape, part.shape)
+        self.calls_back = any(part.calls_back for part in parts)
         self.shape = (*_joint_batch(parts, doing), *size)
         placed = [part for part in parts if part.place] or parts
         self.dtype_name = joint_dtype(self.place or NUMPY, *(part.dtype_name for part in placed))
@@ -332,7 +335,7 @@ class Scaled(Operator):
                 "Operators have no elementwise product. Use @, or multiply lazy arrays before composing them."
             )
         if isinstance(self.factor, int | float | complex):
-            self.shape, self.place = inner.shape, inner.place
+            self.shape, self.place, self.calls_back = inner.shape, inner.place, inner.calls_back
             # As in dense code, a number counts only if it is of a higher kind.
             self.dtype_name = terms.elementwise("mul", _stand_in(inner.dtype_name, inner.place), self.factor).dtype
             return

@@ -104,7 +104,9 @@ def _selected(term: Term, selection: Selection, layout: Layout) -> Term:
 
 def picked(term: Term, rows: Pick, cols: Pick) -> Term:
     layout = term.layout
-    selection = Selection(None if rows == range(layout.rows) else rows, None if cols == range(layout.cols) else cols)
+    picks = zip((rows, cols), layout[1:3], strict=True)
+    rows, cols = (None if pick is None or pick == range(length) else pick for pick, length in picks)
+    selection = Selection(rows, cols)
     if selection == EVERYTHING:
         return term
     if term.pairs:

@@ -52,7 +52,7 @@ def reshape(term: Term, asked: Shape) -> Term:
     refusal = f"Cannot reshape a lazy array of shape {layout.shape} to {asked}"
     size, known = math.prod(layout.shape), math.prod(length for length in asked if length != -1)
     shape = tuple(size // known if length == -1 and known else length for length in asked)
-    if asked.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != size:
+    if asked.count(-1) > 1 or any(length < 0 for length in shape) or math.prod(shape) != size:
         raise ValueError(f"{refusal}: it has {size} values. Give lengths of that product, with at most one -1.")
     for at in sorted(range(len(shape) - 1), key=lambda at: abs(at - layout.row_axis)):
         batch, pair, value = shape[:at], shape[at : at + 2], shape[at + 2 :]
@@ -166,7 +166,7 @@ def flip(term: Term, axis: Any) -> Term:
 def broadcast_to(term: Term, shape: Shape) -> Term:
     own = term.layout.shape
     lengths = zip(own[::-1], shape[::-1], strict=False)
-    if len(shape) < len(own) or min(shape) < 0 or any(old not in (1, new) for old, new in lengths):
+    if len(shape) < len(own) or any(new < 0 for new in shape) or any(old not in (1, new) for old, new in lengths):
         raise ValueError(f"Cannot broadcast a lazy array of shape {own} to {shape}. Each axis must match or be 1.")
     layout = plain_layout(shape, len(term.layout.value))
     return Term(("broadcast", term.dtype, layout.value), (term,), layout, term.dtype, term.place)

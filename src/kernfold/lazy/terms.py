@@ -28,6 +28,7 @@ from kernfold.formula.dtypes import (
 )
 from kernfold.formula.node import COL, COMPARISONS, PAIR, ROW, Shape
 from kernfold.formula.ops import OPS, Takes
+from kernfold.frameworks.guests import guest_array
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
 from kernfold.lazy.layout import Layout, broadcast_layouts, broadcast_pairs, plain_layout, points_layout, whole_number
@@ -207,7 +208,12 @@ def as_array(value: Any, place: Place | None = None, float_dtype: str = FLOAT64)
         value = place.from_list(value, real_of(float_dtype) if float_dtype in INEXACT else place.default_float())
         info = frameworks.inspect(value)
     if info is None and (info := frameworks.inspect(value := revealed(value))) is None:
-        raise TypeError(f"Cannot take a {type(value).__name__} here. Pass a NumPy array, a torch tensor or a list.")
+        if (guest := guest_array(value)) is None:
+            raise TypeError(
+                f"Cannot take a {type(value).__name__} here. Pass an array of NumPy, torch, JAX or CuPy, another that "
+                "has DLPack, a data frame or a list."
+            )
+        return as_array(guest)
     return value, info
 
 
@@ -276,13 +282,13 @@ def plain_term(array: Any, info: ArrayInfo, trailing: int) -> Term:
 
 def _adopt(operand: Any, lead: Term, trailing: int | None = None) -> tuple[Term | complex, int]:
     """A term or a Python number for anything that may be an operand beside `lead`, and its say in the dtype."""
-    weak_scalars = (lead.place or NUMPY).scalars_are_weak
+    rules = lead.place or NUMPY
     if isinstance(operand, Term):
-        return operand, _NUMBER if weak_scalars and _has_default_float(operand) else _ARRAY
+        return operand, _NUMBER if rules.indices_are_weak and _has_default_float(operand) else _ARRAY
     trailing = len(lead.layout.value) if trailing is None else trailing
     if isinstance(operand, np.generic) and operand.dtype.kind in "biufc":
         number = {"b": bool, "f": float, "c": complex}.get(operand.dtype.kind, int)(operand)
-        if weak_scalars or operand.dtype.name not in KIND_RANK:
+        if rules.scalars_are_weak or operand.dtype.name not in KIND_RANK:
             return number, _NUMBER
         term = _number_term(number, operand.dtype.name)
         term.layout = plain_layout((), trailing)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kernfold.formula.dtypes import real_of
 from kernfold.lazy import terms
 from kernfold.lazy.linear import Array, as_operator
 from kernfold.linalg.outcome import ConvergenceError, Info, Progress, failure
@@ -13,8 +14,11 @@ from kernfold.linalg.solvers import solve
 from kernfold.linalg.system import System, tolerance, working_kind
 
 
-def _magnitude(array: Array) -> float:
+def _magnitude(system: System, array: Array) -> Any:
     """A power of two near the largest entry, or 1."""
+    if system.place.is_traced(array):
+        exponent = system.xp.frexp(abs(system.place.detached(array)).max(initial=0))[1]
+        return system.place.converted(system.xp.ldexp(1.0, exponent.clip(-120, 120)), real_of(system.dtype))
     largest = float(abs(array).max()) if math.prod(array.shape) else 0
     return 2.0 ** min(max(math.frexp(largest)[1], -120), 120) if 0 < largest < math.inf else 1.0
 
@@ -24,7 +28,7 @@ def _listed(value: Any, system: System) -> Any:
 
 
 def _magnitudes(system: System, b: Array) -> tuple[float, float]:
-    return _magnitude(system(system.gaussian(np.random.default_rng(0), 1))), _magnitude(b)
+    return _magnitude(system, system(system.gaussian(np.random.default_rng(0), 1))), _magnitude(system, b)
 
 
 def lstsq(
@@ -65,9 +69,16 @@ def lstsq(
         precond = None
 
     # The normal equations square the scale of the matrix, so both sides are first brought near 1.
-    size, height = system.unrecorded(_magnitudes, columns)
+    atol = tolerance(atol, "atol", 0)
+    if system.place.framework != "JAX":
+        size, height = system.unrecorded(_magnitudes, columns)
+    elif atol or callback:
+        raise ValueError("With JAX arrays, lstsq takes neither atol nor callback. Use rtol, and progress=True.")
+    else:
+        with system.place.full_precision():
+            size, height = _magnitudes(system, columns)
     operator, columns, unit = operator / size, columns / height, height / size
-    atol = tolerance(atol, "atol", 0) / (height if is_dual else height * size)
+    atol = atol and atol / (height if is_dual else height * size)
 
     def outer(inner: Array) -> Array:
         x = (operator.mH.matmul(inner, device=device) if is_dual else inner) * unit

@@ -79,6 +79,8 @@ def block(grid: Sequence[Sequence[Any]]) -> Operator:
 
 
 class _OfFunction(Operator):
+    calls_back = True
+
     def __init__(
         self, products: tuple[Apply, Apply], shape: Shape, arrays: Sequence[Array], is_conj: bool = False
     ) -> None:

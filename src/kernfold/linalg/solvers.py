@@ -205,10 +205,15 @@ def solve(
         raises(on_failure),
         Watcher(progress, callback),
     )
-    solution = Solution(system, settings, start is not None, b.ndim == 1)
-    x = solution.of(columns, start)
+    if system.place.framework == "JAX":
+        from kernfold.linalg.jax_solve import solved
+
+        x, info = solved(system, settings, columns, start, b.ndim == 1)
+    else:
+        solution = Solution(system, settings, start is not None, b.ndim == 1)
+        x, info = solution.of(columns, start), solution.info
     x = x[..., 0] if b.ndim == 1 else x
-    return (x, solution.info) if return_info else x
+    return (x, info) if return_info else x
 
 
 def preconditioner(

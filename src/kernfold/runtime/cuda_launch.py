@@ -122,6 +122,8 @@ class _Buffer(NamedTuple):
 class _DriverMemory:
     """Device memory for one call on host arrays."""
 
+    may_wait = True
+
     def __init__(self, device: driver.Device, gpu: int, host: Memory) -> None:
         self.gpu: int | None = gpu
         self._device, self._host = device, host
@@ -200,6 +202,8 @@ class CudaLaunch(Launch):
         return found
 
     def is_being_recorded(self, memory: Memory) -> bool:
+        if not memory.may_wait:
+            return True
         # The default stream cannot be.
         if not (stream := memory.stream()):
             return False
@@ -227,12 +231,12 @@ class CudaLaunch(Launch):
                     words = struct.pack("=Q", memory.address(block))
                 device.launch(kernel, blocks, lanes, stream, words, shared_bytes)
 
-    def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
+    def run(self, operands: Sequence[Any], memory: Memory, into: list[Any] | None = None) -> list[Any]:
         if self._on_cores and isinstance(other := self.on_cores(settings.current().precision), Launch):
-            return other.run(operands, memory)
+            return other.run(operands, memory, into)
         if memory.gpu is not None:
-            return super().run(operands, memory)
-        results = [memory.empty(shape, dtype) for shape, dtype in self._results]
+            return super().run(operands, memory, into)
+        results = into or [memory.empty(shape, dtype) for shape, dtype in self._results]
         staging = _DriverMemory(self._device, self._gpu, memory)
         with self._device:
             try:

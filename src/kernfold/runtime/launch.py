@@ -126,7 +126,7 @@ class Launch:
         raise NotImplementedError
 
     def is_being_recorded(self, memory: Memory) -> bool:
-        """Whether launches go into a graph, so that nothing can be read."""
+        """Whether launches go into a graph or a compiled program, so that nothing can be read."""
         return False
 
     def stages(self, memory: Memory) -> bool:
@@ -201,8 +201,9 @@ class Launch:
             words = self._table_words(layout, memory, own) + words
         self.execute(launches, words, memory, (arguments, workspace))
 
-    def run(self, operands: Sequence[Any], memory: Memory) -> list[Any]:
-        results = [memory.empty(shape, dtype) for shape, dtype in self._results]
+    def run(self, operands: Sequence[Any], memory: Memory, into: list[Any] | None = None) -> list[Any]:
+        """The results, in new arrays unless the framework has made them."""
+        results = into or [memory.empty(shape, dtype) for shape, dtype in self._results]
         if not self._has_rows:
             return results
         for parts, first in self._preludes:

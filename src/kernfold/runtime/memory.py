@@ -10,6 +10,8 @@ class Memory(Protocol):
 
     # The GPU that holds them, or None for host memory.
     gpu: int | None
+    # Whether a call may wait for the device, to choose its plan.
+    may_wait: bool
 
     def packed(self, array: Any) -> Any:
         """The array, or a copy of it, that is C-contiguous, aligned and in native byte order."""

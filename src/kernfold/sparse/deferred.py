@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, NoReturn
 
+from kernfold.problem.problem import Extent
 from kernfold.sparse.source import Kept, Pairs, Size, Source
 
 # The number of pairs, where the values of the arrays decide it.
@@ -21,20 +22,6 @@ class Recipe:
 
     spelled: str
     build: Callable[[Size, Sequence[Any]], Source] = field(compare=False, repr=False)
-
-    def pairs(self, arrays: Sequence[Any], size: Size, turned: bool, expected: int) -> Pairs:
-        """For an array of `size`, and data of `expected` pairs. Kernels trust that it fits both."""
-        own = (size[1], size[0]) if turned else size
-        source = self.build(own, arrays)
-        if source.shape not in (None, own) or source.least_shape[0] > own[0] or source.least_shape[1] > own[1]:
-            raise ValueError(
-                f"The pair set ({source.name}) needs the shape {source.shape or source.least_shape}, and does not fit "
-                f"a lazy array of {own[0]} rows and {own[1]} columns. Check that both are of the same points."
-            )
-        pairs = Pairs(source, turned)
-        if expected not in (UNKNOWN, count := pairs.length(size)):
-            raise ValueError(f"The pair set ({source.name}) has {count} pairs, but its data has {expected} entries.")
-        return pairs
 
 
 class Traits(NamedTuple):
@@ -77,3 +64,46 @@ class Deferred(Source):
         )
 
     indices = row_counts = longest = _structure = refuse
+
+
+def fitted(source: Source, turned: bool, size: Size) -> Pairs:
+    """Kernels trust that a set fits its array."""
+    pairs = Pairs(source, turned)
+    rows, cols = own = pairs.oriented(size)
+    if source.shape not in (None, own) or source.least_shape[0] > rows or source.least_shape[1] > cols:
+        raise ValueError(
+            f"The pair set ({source.name}) needs the shape {source.shape or source.least_shape}, and does not fit "
+            f"a lazy array of {rows} rows and {cols} columns. Check that both are of the same points."
+        )
+    return pairs
+
+
+class Detached(NamedTuple):
+    """A pair set without its arrays, which a graph passes beside it. It has a `source`, or else a `recipe`."""
+
+    turned: bool
+    source: Source | None = None
+    recipe: Recipe | None = None
+    traits: Traits | None = None
+
+    @staticmethod
+    def of(pairs: Pairs) -> tuple["Detached", Sequence[Any]]:
+        if not isinstance(source := pairs.source, Deferred):
+            return Detached(pairs.turned, source), ()
+        return Detached(pairs.turned, None, source.recipe, source.traits._replace(shape=None, length=0)), source.arrays
+
+    def traced(self, arrays: Sequence[Any], count: int) -> Pairs:
+        if self.source:
+            return Pairs(self.source, self.turned)
+        assert self.recipe and self.traits
+        return Pairs(Deferred(self.recipe, arrays, self.traits._replace(length=count)), self.turned)
+
+    def built(self, arrays: Sequence[Any], extent: Extent) -> tuple[Pairs, Extent]:
+        """With the true number of pairs."""
+        size = extent.rows, extent.cols
+        source = self.recipe.build((size[self.turned], size[not self.turned]), arrays) if self.recipe else self.source
+        assert source
+        pairs = fitted(source, self.turned, size)
+        if extent.pairs not in (UNKNOWN, count := pairs.length(size)):
+            raise ValueError(f"The pair set ({source.name}) has {count} pairs, but its data has {extent.pairs}.")
+        return pairs, extent._replace(pairs=count)

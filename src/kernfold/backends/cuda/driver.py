@@ -124,7 +124,13 @@ class Device:
         """Waits for the work on the stream."""
         if size:
             _checked(self._driver.cuMemcpyDtoHAsync(host_address, address, size, stream), "copy from the GPU")
-            _checked(self._driver.cuStreamSynchronize(stream), "wait for a kernel")
+            self.wait(stream)
+
+    def copy(self, address: int, source: int, size: int, stream: int) -> None:
+        _checked(self._driver.cuMemcpyDtoDAsync(address, source, size, stream), "copy within the GPU")
+
+    def wait(self, stream: int) -> None:
+        _checked(self._driver.cuStreamSynchronize(stream), "wait for a kernel")
 
     def is_capturing(self, stream: int) -> bool:
         return bool(_checked(self._driver.cuStreamIsCapturing(stream), "ask about a stream"))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, Final, Literal, TypeVar, cast
 
+from kernfold.frameworks import announced
 from kernfold.frameworks.dynamo import never_compiled
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -62,6 +63,6 @@ def recordable_scope(function: Function, *options: str) -> Function:
             from kernfold.lazy.traced import recorder
 
             return recorder.Scope(options, args, kwargs)
-        return function(*args, **kwargs)
+        return announced(function(*args, **kwargs))
 
     return cast(Function, never_compiled(entry))

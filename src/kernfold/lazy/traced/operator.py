@@ -1,7 +1,7 @@
 """Replay a program within torch's graphs: as it is while compiling, and as an operator where the graph is stored."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, Final
 
 import torch
@@ -26,8 +26,12 @@ def _tensor_or_none(value: Any) -> torch.Tensor | None:
 
 def _outcome(program: Program, given: Any = None) -> Any:
     """A tensor, None for what stays lazy, or a tuple of those."""
-    with Using(_UNSET) if is_traced() else nullcontext():
+    if not is_traced():
         return substituted(replayed(program, given), _tensor_or_none)
+    with Using(_UNSET):
+        outcome = substituted(replayed(program, given), _tensor_or_none)
+    _forget_lengths(_flat(outcome))
+    return outcome
 
 
 def _flat(outcome: Any) -> list[Any]:
@@ -57,15 +61,26 @@ for _key in ("CompositeImplicitAutograd", TRANSFORMS_KEY):
 hand_over()
 
 
+def _forget_lengths(but_those_of: Sequence[torch.Tensor | None]) -> None:
+    """torch expects each length that depends on values to show in a result. That of a pair set often does not."""
+    if shapes := getattr(torch._guards.detect_fake_mode(), "shape_env", None):
+        lengths = [length for each in but_those_of if each is not None for length in each.shape]
+        shown = {length.node.expr for length in lengths if isinstance(length, torch.SymInt)}
+        shapes.pending_fresh_unbacked_symbols[:] = [
+            each for each in shapes.pending_fresh_unbacked_symbols if each in shown
+        ]
+
+
 @contextmanager
 def _off_the_record() -> Iterator[None]:
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-    state, shapes = torch._C._get_tracing_state(), getattr(torch._guards.detect_fake_mode(), "shape_env", None)
+    state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)
     try:
-        with disable_proxy_modes_tracing(), shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext():
+        with disable_proxy_modes_tracing():
             yield
+        _forget_lengths([])
     finally:
         torch._C._set_tracing_state(state)
 
