@@ -1,5 +1,7 @@
 """What only a GPU can show. The other files run on it too, through the `device` fixture."""
 
+import functools
+import gc
 import threading
 import warnings
 from contextlib import contextmanager
@@ -17,9 +19,11 @@ from support import (
     lazy_sqdist,
     run_python,
 )
+from traced_cases import PAIR_SETS, assert_same_results, densely, inputs, on_arrays, over_counts, over_pairs
 
 import kernfold as kf
 from kernfold.runtime.cuda_launch import CudaLaunch
+from kernfold.sparse import band
 
 SLEEP_CYCLES = 10**9
 
@@ -217,3 +221,116 @@ def test_the_passes_of_a_gradient_compile_side_by_side(gpu, monkeypatch):
     monkeypatch.setattr(CudaLaunch, "load", waiting)
     assert_same_derivatives(total, (dense_sqdist(x, y) + 1).rsqrt().cos().sum(1), [x, y])
     assert len(met) == 2
+
+
+def _step(pairs, x, y, b):
+    results = over_pairs(pairs, x, y, b)
+    return [*results, *torch.autograd.grad(results[0].sum(), [x, y, b])]
+
+
+@pytest.mark.parametrize("name", PAIR_SETS)
+def test_a_training_step_on_a_pair_set_is_captured_whole(name, gpu):
+    arrays, build, counts = PAIR_SETS[name]
+    x, y, b, _ = inputs(110, 130, (), gpu)
+    pairs, kept = build(x, y, *(torch.tensor(each, device=gpu) for each in arrays(110, 130))), counts(x, y)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        _step(pairs, x, y, b)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        got = _step(pairs, x, y, b)
+    del pairs
+    band._shared.cache_clear(), gc.collect(), torch.cuda.empty_cache()
+    x.detach().mul_(0.5)
+    graph.replay()
+    want = over_counts(kept, x, y, b)
+    assert_same_results(got, [*want, *torch.autograd.grad(want[0].sum(), [x, y, b])], tolerance=1e-10)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_tables_are_not_built_during_a_capture(gpu):
+    x, y = clouds(9, 9, device=gpu)
+    K = lazy_gauss(x, y).on(kf.pairs.edges(*torch.tensor([[0, 1], [2, 3]], device=gpu)))
+    with pytest.raises(RuntimeError, match="before the capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        K.sum(1)
+    assert_close(K.sum(1)[1], dense_gauss(x, y)[1, 3])
+
+
+def test_a_first_call_with_very_many_operands_is_captured(gpu):
+    """They do not fit among a kernel's arguments, and are copied from the host."""
+    x, y = clouds(9, 11, device=gpu)
+    K = functools.reduce(lambda K, at: K + at / 7, range(600), lazy_gauss(x, y))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = K.sum(1)
+    litter = [bytes([255]) * size for size in range(4000, 6000, 8)]
+    graph.replay()
+    assert_close(got, (dense_gauss(x, y) + sum(range(600)) / 7).sum(1))
+    assert litter
+
+
+def test_a_second_stream_waits_for_the_tables_that_the_first_is_building(gpu):
+    x, y = clouds(5000, 5000, device=gpu)
+    i, j = torch.randint(5000, (2, 50_000), device=gpu)
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    for stream in streams:
+        # To warm the kernels and each stream's pool.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            lazy_gauss(x, y).on(kf.pairs.edges(j, i)).sum(1)
+    K = lazy_gauss(x, y).on(kf.pairs.edges(i, j))
+    torch.cuda.synchronize()
+    results = []
+    for stream, cycles in zip(streams, (SLEEP_CYCLES, 0), strict=True):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(cycles)
+            results.append(K.sum(1))
+    assert not streams[1].query()
+    torch.cuda.synchronize()
+    want = torch.zeros_like(x[:, 0]).index_add(0, i, (-((x[i] - y[j]) ** 2).sum(1)).exp())
+    assert_same_results(results, [want, want])
+
+
+def test_a_compiled_call_and_its_backward_pass_stay_on_a_side_stream(gpu):
+    function, tensors = torch.compile(on_arrays("product"), fullgraph=True), inputs(200, 300, (), gpu)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        for cycles in (0, SLEEP_CYCLES):
+            torch.cuda._sleep(cycles)
+            tensors[0].detach().mul_(0.5)
+            got = function(*tensors)
+            gradients = torch.autograd.grad(got.sum(), tensors)
+        assert not side.query()
+    side.synchronize()
+    want = densely("product", *tensors)
+    assert_same_results([got, *gradients], [want, *torch.autograd.grad(want.sum(), tensors)], tolerance=1e-10)
+
+
+def test_a_call_runs_in_the_context_of_its_inputs_whichever_is_current(gpu):
+    """With one GPU, a second context on it stands for another device. Kernels of ours are not loaded in that."""
+    from cuda.bindings import driver
+
+    x, y = clouds(30, 40, device=gpu)
+    want = lazy_gauss(x, y).sum(1)
+    # The result then comes from torch's pool, which needs no context.
+    lazy_gauss(x, y).sum(1).zero_()
+    status, other = driver.cuCtxCreate(None, 0, 0)
+    assert not status
+    try:
+        got = lazy_gauss(x, y).sum(1)
+        assert int(driver.cuCtxGetCurrent()[1]) == int(other)
+    finally:
+        driver.cuCtxDestroy(other)
+    assert torch.equal(got, want)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_loop_over_gpus_runs_them_at_once(gpu):
+    points = [clouds(2000, 3000, device=f"cuda:{number}") for number in range(2)]
+    for cycles in (0, SLEEP_CYCLES):
+        for x, _ in points:
+            with torch.cuda.device(x.device):
+                torch.cuda._sleep(cycles)
+        results = [lazy_gauss(x, y).sum(1) for x, y in points]
+    assert not any(torch.cuda.current_stream(number).query() for number in range(2))
+    for got, (x, y) in zip(results, points, strict=True):
+        assert got.device == x.device
+        assert_close(got, dense_gauss(x, y).sum(1))

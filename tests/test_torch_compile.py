@@ -67,7 +67,8 @@ def test_a_float_keeps_the_dtype_of_the_formula(device):
     function, _ = compiled(lambda x, s: ((kf.rows(x) < kf.cols(x)) * s + kf.rows(x) ** s / x.shape[0]).sum(1))
     for count, s in [(5, 0.3), (6, 0.7), (7, 1.9)]:
         x = random(count, dtype=torch.float32, device=device)
-        assert (got := function(x, s)).dtype == torch.float32
+        got = function(x, s)
+        assert got.dtype == torch.float32
         assert_close(got, ((exact(x)[:, None] < exact(x)) * s + exact(x)[:, None] ** s / count).sum(1))
 
 
@@ -87,12 +88,14 @@ def test_imported_before_torch_and_first_called_while_compiling(device):
     """)
 
 
-@pytest.mark.parametrize(
-    "name", "add sub mul truediv floordiv mod pow matmul lt le gt ge eq ne and_ or_ xor lshift rshift".split()
-)
+ON_BITS = ["and_", "or_", "xor", "lshift", "rshift"]
+OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lt", "le", "gt", "ge", "eq", "ne"]
+
+
+@pytest.mark.parametrize("name", OPERATORS + ON_BITS)
 def test_operators_with_a_tensor_keep_their_order(name, device):
     """The shapes are square, so that a swap would raise no error."""
-    function, is_whole = getattr(operator, name), name in ("and_", "or_", "xor", "lshift", "rshift")
+    function, is_whole = getattr(operator, name), name in ON_BITS
     x, t = (random(*shape, device=device) * 3 + 1 for shape in [(4,), (4, 4)])
     x, t = (x.long(), t.long()) if is_whole else (x, t)
 
@@ -227,7 +230,7 @@ def test_a_lazy_array_outlives_a_graph_break_and_the_function(device):
     got, K = compiled(function, fullgraph=False)[0](x, y, b)
     want = dense_gauss(x * 2, y)
     assert repr(K).startswith("LazyArray(shape=(11, 13)")
-    assert_same_results((got, kf.exp(K).sum(1)), (want @ exact(b), (2 * want).exp().sum(1)), [x, y, b])
+    assert_same_results((got, kf.LazyArray.exp(K).sum(1)), (want @ exact(b), (2 * want).exp().sum(1)), [x, y, b])
 
 
 def _outsiders(x, b):

@@ -26,12 +26,12 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
 
 def _recorded(function: Callable[..., Any], count: int) -> tuple[Step, bool]:
     """The step that gives all results, and whether there is just one."""
-    inputs = [Step("together", (), {}) for _ in range(count)]
+    inputs = [Step("input", (), {}) for _ in range(count)]
     for position, step in enumerate(inputs):
         step.args = ({"tensor": position},)
     token = ACTIVITY.set("freezing")
     try:
-        outcome = function(*(Recorded(step)[0] for step in inputs))
+        outcome = function(*map(Recorded, inputs))
     finally:
         ACTIVITY.reset(token)
     is_one = not isinstance(outcome, list | tuple)

@@ -1,10 +1,11 @@
 """Keep torch.compile out of our own code. Nothing here imports torch."""
 
 import sys
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
-Function = TypeVar("Function")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _pending: set[CodeType] = set()
 
@@ -17,7 +18,7 @@ def hand_over() -> None:
         frames.set_code_exec_strategy(_pending.pop(), frames._FrameExecStrategy(skip, skip))
 
 
-def never_compiled(function: Any) -> Any:
+def never_compiled(function: Function) -> Function:
     """Where it is not traced as a part of its caller, it runs eagerly, and so does all that it calls."""
     _pending.add(function.__code__)
     return function
@@ -25,7 +26,7 @@ def never_compiled(function: Any) -> Any:
 
 def never_traced(function: Function) -> Function:
     """A call of it breaks the graph, and runs eagerly."""
-    never_compiled(function)._torchdynamo_disable = True
+    vars(never_compiled(function))["_torchdynamo_disable"] = True
     return function
 
 

@@ -159,9 +159,7 @@ class _TorchPlace(Place):
         return tensor.new_tensor(values, dtype=_DTYPES[float_dtype]) if tensor.is_floating_point() else tensor
 
     def from_number(self, number: Any, dtype: str) -> Any:
-        # A product, which torch.compile turns into one of tensors. Any other use would fix the number's value.
-        wide = torch.float64 if isinstance(number, torch.SymFloat) else torch.int64
-        return (torch.ones((), dtype=wide, device=self._device) * number).to(_DTYPES[dtype])
+        return torch_op.as_tensor(number, self._device).to(_DTYPES[dtype])
 
     def traced_table(self, source: Deferred, name: str, shape: Shape, dtype: str) -> Any:
         return torch_op.traced_table(self, source, name, shape, dtype)
@@ -214,6 +212,9 @@ class _MetaPlace(_TorchPlace):
 
     def __reduce__(self) -> str:  # type: ignore[override]
         return "_META"
+
+    def from_table(self, table: Table) -> Any:
+        return super().from_table(table).to(self._device)
 
     def is_traced(self, array: Any) -> bool:
         return True

@@ -160,8 +160,7 @@ def fold(
 ) -> Sequence[Any]:
     if torch._C._is_tracing():
         raise NotImplementedError(
-            "torch.jit.trace cannot trace a lazy array that was built outside the function, nor one of pykeops. "
-            "Build it within, with kf.rows and kf.cols."
+            "A lazy array was built outside the function that is being traced. Build it within, from tensors."
         )
     arrays = [operands[slot] for slot in problem.array_slots]
     if any(map(_is_batched_the_old_way, arrays)):

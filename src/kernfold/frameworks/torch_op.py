@@ -36,6 +36,26 @@ def is_traced() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(_BEFORE_DISPATCH)
 
 
+def as_tensor(number: Any, device: torch.device) -> torch.Tensor:
+    """By a product, which torch.compile turns into one of tensors. Any other use would fix a symbolic float."""
+    is_float = isinstance(number, torch.SymFloat)
+    one = torch.ones((), dtype=torch.float64 if is_float else torch.int64, device=device)
+    tensor: torch.Tensor = one * number
+    if is_float and torch.__version__ < "2.13":
+        # That also fixes each float that is used only within an expression such as `2 * s**2`.
+        shapes = number.node.shape_env
+        for symbol in sorted(number.node.expr.free_symbols - {number.node.expr}, key=str):
+            if not symbol.is_integer and symbol in shapes.backed_var_to_val:
+                alone = shapes.create_symfloatnode(symbol, hint=float(shapes.backed_var_to_val[symbol]))
+                tensor = torch.where(one > 0, tensor, one * alone)
+    return tensor
+
+
+def _new_length() -> Any:
+    """One that depends on values."""
+    return torch.library.get_ctx().new_dynamic_size()
+
+
 class _TracedFold(NamedTuple):
     """`spans` says, for each batch axis of each operand, whether it is more than a broadcast."""
 
@@ -94,7 +114,7 @@ class _TracedFold(NamedTuple):
     def empty(self, sizes: Sequence[int]) -> list[torch.Tensor]:
         extent, results = self._extent(sizes), self.problem.results
         if is_unknown(extent.pairs) and any(PAIR in result.axes for result in results):
-            extent = extent._replace(pairs=torch.library.get_ctx().new_dynamic_size())
+            extent = extent._replace(pairs=_new_length())
         return [self.place.empty(extent.shape_of(result), result.dtype) for result in results]
 
 
@@ -116,7 +136,7 @@ class _TracedTable(NamedTuple):
         return _called(torch.ops.kernfold.fold_on, self, tensors, sizes)
 
     def empty(self, sizes: Sequence[int]) -> list[torch.Tensor]:
-        shape = [torch.library.get_ctx().new_dynamic_size() if is_unknown(each) else each for each in sizes[2:]]
+        shape = [_new_length() if is_unknown(each) else each for each in sizes[2:]]
         return [self.place.empty(tuple(shape), self.dtype)]
 
 

@@ -24,7 +24,7 @@ class _Streams:
 
     def __del__(self) -> None:
         # The memory of a table goes back to the stream that built it, which must not reuse it too soon.
-        if len(self.used) > 1 and torch and not torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        if len(self.used) > 1 and torch and not torch.cuda.is_current_stream_capturing():
             for builder in self.built:
                 for stream in self.used.values():
                     self.used[builder].wait_stream(stream)
@@ -32,7 +32,7 @@ class _Streams:
 
 def ordered_launch(place: Place, problem: Problem, extent: Extent, gpu: int, pairs: Pairs) -> Launch:
     stream = place.stream()
-    if stream and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if stream and torch.cuda.is_current_stream_capturing():
         _CAPTURED.add(launch := pairs.launch(problem, extent, gpu, place))
         return launch
     streams = pairs.kept(extent[1:3], ("streams", gpu), _Streams)
@@ -44,5 +44,5 @@ def ordered_launch(place: Place, problem: Problem, extent: Extent, gpu: int, pai
     launch = pairs.launch(problem, extent, gpu, place)
     if launch not in streams.launches:
         streams.launches.add(launch)
-        streams.built[stream] = streams.used[stream].record_event()  # type: ignore[no-untyped-call]
+        streams.built[stream] = streams.used[stream].record_event()
     return launch

@@ -41,7 +41,7 @@ class TorchTools(Tools):
         return outside_transforms()
 
     def check_not_captured(self) -> None:
-        if self.stream() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        if self.stream() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "The tables of a pair set cannot be built while a CUDA graph is captured. Build the set beforehand, "
                 "and make the same call once with it before the capture."

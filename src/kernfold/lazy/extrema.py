@@ -116,7 +116,7 @@ def k_extrema(reduce: Reduce, name: str, term: Term, span: Span, options: Option
         which = "smallest" if name == "kmin" else "largest"
         remedy = f"Choose k from 1 to {span.length}." if span.length else "Check that there are points to choose from."
         raise ValueError(f"Cannot take the k = {k} {which} of {span.length} values (shape {layout.shape}). {remedy}")
-    each = k if term.pairs else min(k, layout.length(span.pair_axis))
+    each = k if term.pairs or k <= (length := layout.length(span.pair_axis)) else int(length)
     if term.pairs and len(span.axes) == 2:
         check_fit(term.pairs, layout)
         each = min(k, max(term.pairs.longest(layout[1:3]), -(-k // layout.rows)))

@@ -58,7 +58,8 @@ def solve(a: Any, b: Any) -> Term:
             f"Cannot solve with shapes {a.layout.shape} and {given.shape}. The second needs a vector of length "
             f"{order} or a matrix of {order} rows for each pair."
         )
-    lead = broadcast_layouts(*(x.layout.with_value(x.layout.value[:-2]) for x in (a, b)), "solve with").value
+    left, right = (x.layout.with_value(x.layout.value[:-2]) for x in (a, b))
+    lead = broadcast_layouts(left, right, "solve with").value
     dtype = terms.floating(a).dtype
     solved = Term(("solve", dtype, None), (a, b), pairs.with_value(lead + b.layout.value[-2:]), dtype, place)
     return shapes.with_value(solved, solved.layout.value[:-1]) if is_vector else solved

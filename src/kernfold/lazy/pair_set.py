@@ -54,13 +54,15 @@ class PairSet:
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         PairSet.__init__(self, *(state[1][name] for name in ("_pairs", "_place", "_cell")))
 
-    def _as_call(self, is_stored: bool) -> tuple[str, tuple[Any, ...]] | None:
-        """The name and arguments of a call that gives this set again: in this process, or if it `is_stored`, in any."""
+    def _as_call(
+        self,
+    ) -> tuple[str, tuple[Any, ...]]:
+        """The name and arguments of a call that gives this set again. Only that of a band can be stored."""
         source, turned = self._pairs.source, self._pairs.turned
         if isinstance(source, Band):
             return "pairs.held_band", (*source.ends, source.shape, turned)
         traits = (source.name, source.shape, source.repeats, source.has_ranges)
-        return None if is_stored else ("pairs.held", (self._token, traits, turned, self._cell))
+        return "pairs.held", (self._token, traits, turned, self._cell)
 
     @property
     @recordable(".T")

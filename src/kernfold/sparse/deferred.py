@@ -57,7 +57,7 @@ class Deferred(Source):
     def count(self, size: Size) -> int:
         return self.traits.length
 
-    def refuse(self, *_: object) -> NoReturn:
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             f"This needs the values of a pair set ({self.name}), which is only being traced. Reductions along one "
             "axis, sums and means do not. Otherwise, call it outside the compiled function."

@@ -99,8 +99,9 @@ def set_batching_rule(primitive: Primitive, rule: Callable[..., Any]) -> None:
 
 def alike_in_shards(arrays: Sequence[Any]) -> Sequence[Any]:
     """Within shard_map, the gradient of an array that all devices share is then summed over them."""
-    varying = [
-        each.aval.manual_axis_type.varying if isinstance(each, jax.core.Tracer) else frozenset() for each in arrays
+    varying: list[frozenset[Any]] = [
+        jax.typeof(each).manual_axis_type.varying if isinstance(each, jax.core.Tracer) else frozenset()
+        for each in arrays
     ]
     if not (axes := frozenset().union(*varying)):
         return arrays

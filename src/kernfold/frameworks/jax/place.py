@@ -21,7 +21,7 @@ _DTYPES: Final = {name: jnp.dtype(name) for name in WORKING}
 _NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
 
 # Holds our settings, so that `jit` traces again under others.
-SETTINGS: Final = jax.make_user_context()  # type: ignore[no-untyped-call]
+SETTINGS: Final = jax.make_user_context()
 
 
 class Blank:
@@ -50,7 +50,7 @@ class _JaxPlace(Place):
 
     def from_table(self, table: Table) -> Any:
         # A pair set keeps it, so it must not be a tracer.
-        with jax.ensure_compile_time_eval():  # type: ignore[no-untyped-call]
+        with jax.ensure_compile_time_eval():
             return jnp.asarray(table)
 
     def memory_of(self, array: Any) -> int:

@@ -24,6 +24,10 @@ class _TorchArrays(Arrays):
         return self.dtypes[torch.get_default_dtype()][0]
 
     def gpu(self, array: Array) -> int:
+        if torch._C._is_tracing() or torch.compiler.is_exporting():
+            raise NotImplementedError(
+                "The pykeops interface cannot be traced or exported. Write the formula with kf.rows and kf.cols."
+            )
         return array.get_device() if array.is_cuda else HOST
 
     def reaches_gpus(self) -> bool:

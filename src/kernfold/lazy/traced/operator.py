@@ -64,7 +64,7 @@ hand_over()
 def _forget_lengths(but_those_of: Sequence[torch.Tensor | None]) -> None:
     """torch expects each length that depends on values to show in a result. That of a pair set often does not."""
     if shapes := getattr(torch._guards.detect_fake_mode(), "shape_env", None):
-        lengths = [length for each in but_those_of if each is not None for length in each.shape]
+        lengths: list[Any] = [length for each in but_those_of if each is not None for length in each.shape]
         shown = {length.node.expr for length in lengths if isinstance(length, torch.SymInt)}
         shapes.pending_fresh_unbacked_symbols[:] = [
             each for each in shapes.pending_fresh_unbacked_symbols if each in shown
@@ -76,13 +76,13 @@ def _off_the_record() -> Iterator[None]:
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with disable_proxy_modes_tracing():
             yield
         _forget_lengths([])
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 @never_compiled

@@ -60,7 +60,11 @@ def _overridden(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> A
     return ENTRIES["override"](name, args, options)
 
 
-_OWN: Final[dict[str, Callable[..., Any]]] = {"blank": _blank, "together": lambda *values: values}
+_OWN: Final[dict[str, Callable[..., Any]]] = {
+    "blank": _blank,
+    "input": lambda value: value,
+    "together": lambda *values: values,
+}
 
 
 def is_known(name: str) -> bool:

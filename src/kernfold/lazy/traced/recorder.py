@@ -12,9 +12,20 @@ from kernfold.lazy.array import LazyArray
 from kernfold.lazy.catalogue import FUNCTIONS
 from kernfold.lazy.overrides import TopK
 from kernfold.lazy.pair_set import PairSet
+from kernfold.lazy.terms import Term
 from kernfold.lazy.traced.entries import ACTIVITY, is_recording
 from kernfold.lazy.traced.operator import emitted
-from kernfold.lazy.traced.program import LAZY, METHODS, OPERATORS, PROPERTIES, Program, called, replayed, substituted
+from kernfold.lazy.traced.program import (
+    LAZY,
+    METHODS,
+    OPERATORS,
+    PROPERTIES,
+    Instruction,
+    Program,
+    called,
+    replayed,
+    substituted,
+)
 
 # These give no array, which spares a replay to find that out.
 _ALWAYS_LAZY: Final = frozenset(
@@ -58,19 +69,11 @@ def _is_freezing() -> bool:
     return not torch.compiler.is_dynamo_compiling() and ACTIVITY.get() == "freezing"
 
 
-def _is_stored() -> bool:
-    return torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling()
-
-
 def _refuse(reason: str) -> NoReturn:
     """Where the graph may break, the call then runs eagerly."""
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break(reason)  # type: ignore[no-untyped-call]
+        torch._dynamo.graph_break(reason)
     raise NotImplementedError(reason)
-
-
-def _refuse_prebuilt(what: str) -> NoReturn:
-    _refuse(f"{what} was built outside the function that is being traced. Build it within, from tensors.")
 
 
 class Step:
@@ -90,14 +93,12 @@ class Step:
             return slice(self._noted(value.start), self._noted(value.stop), self._noted(value.step))
         if isinstance(value, dict):
             return {"named": [(key, self._noted(each)) for key, each in value.items()]}
-        if isinstance(value, Recorded):
+        if isinstance(value, Recorded) and value._step is not None:
             step = value._step
         elif isinstance(value, PairSet):
-            if (call := value._as_call(_is_stored())) is None:
-                _refuse_prebuilt("A pair set")
-            step = Step(call[0], call[1], {})
+            step = Step(*value._as_call(), {})
         elif isinstance(value, LAZY):
-            _refuse_prebuilt("A lazy array")
+            _refuse("A lazy array was built outside the function that is being traced. Build it within, from tensors.")
         else:
             return value
         self.uses.append(step)
@@ -105,7 +106,8 @@ class Step:
 
     def program(self) -> Program:
         positions: dict[Step, int] = {}
-        program, pending = [], [self]
+        program: list[Instruction] = []
+        pending = [self]
         while pending:
             top = pending[-1]
             if top in positions:
@@ -163,12 +165,13 @@ def _real(value: Any) -> Any:
 class Recorded(LazyArray):
     """Stands for a lazy array, an operator or a pair set. Once the trace is over, it builds that and acts as it."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._built: Any = None
+    def __init__(self, step: Step | Term) -> None:
+        """A term comes from a method of the base class that was called through that class."""
+        self._step = step if isinstance(step, Step) else None
+        self._built: Any = None if isinstance(step, Step) else LazyArray(step)
 
     def _value(self) -> Any:
-        if self._built is None:
+        if self._built is None and self._step is not None:
             self._built = replayed(self._step.program())
         return self._built
 

@@ -44,7 +44,7 @@ def written(program: Program, tensors: list[Any], sizes: list[Any]) -> str:
         if isinstance(value, dict):
             return {"named": plain([*map(list, value["named"])])} if "named" in value else dict(value)
         if isinstance(value, torch.SymFloat):
-            value = torch.scalar_tensor(value, dtype=torch.float64)
+            value = torch.ones((), dtype=torch.float64) * value
         if isinstance(value, torch.Tensor | torch.SymInt):
             kind, known = ("tensor", tensors) if isinstance(value, torch.Tensor) else ("size", sizes)
             return {kind: place_among(known, value)}
@@ -65,6 +65,10 @@ def written(program: Program, tensors: list[Any], sizes: list[Any]) -> str:
     def named(values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: plain(value) for name, value in values.items()}
 
+    if any(name == "pairs.held" for name, *_ in program):
+        raise NotImplementedError(
+            "A pair set was built outside the function that is being stored. Build it within, from tensors."
+        )
     calls = [
         [name, plain(list(args)), named(kwargs), list(uses), named(settings)]
         for name, args, kwargs, uses, settings in program
