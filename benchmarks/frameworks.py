@@ -38,10 +38,10 @@ def jax_calls(arrays, device):
     import jax
 
     own = jax.device_put(arrays, jax.devices(device)[0])
-    gradients = jax.grad(lambda *own: product(*own).sum(), (0, 1, 2))
+    gradients = jax.value_and_grad(lambda *own: product(*own).sum(), (0, 1, 2))
 
     def calls(forward, backward):
-        return lambda: forward(*own).block_until_ready(), lambda: jax.block_until_ready(backward(*own))[0]
+        return lambda: forward(*own).block_until_ready(), lambda: jax.block_until_ready(backward(*own))[1][0]
 
     return {"JAX, jit": calls(jax.jit(product), jax.jit(gradients)), "JAX, eager": calls(product, gradients)}
 

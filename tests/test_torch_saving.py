@@ -28,6 +28,7 @@ from kernfold.torch import freeze
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:`torch.jit"),
+    pytest.mark.filterwarnings("error:The TorchScript type system"),
     pytest.mark.filterwarnings("error::torch.jit.TracerWarning"),
 ]
 

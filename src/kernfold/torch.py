@@ -15,6 +15,14 @@ from kernfold.lazy.traced.recorder import Recorded, Step
 __all__ = ["freeze", "outside_graphs"]
 
 
+class FrozenFormula(torch.fx.GraphModule):
+    """What `freeze` returns."""
+
+    def __init__(self, owner: torch.nn.Module, graph: torch.fx.Graph) -> None:
+        # TorchScript reads the source of this method, and would warn about that of the base class.
+        super().__init__(owner, graph, "FrozenFormula")
+
+
 def _parameters(function: Callable[..., Any]) -> list[str]:
     """Those without a default."""
     found = inspect.signature(function).parameters.values()
@@ -67,7 +75,7 @@ def freeze(function: Callable[..., Any]) -> torch.nn.Module:
     results = graph.call_function(torch.ops.kernfold.replay, (text, nodes, []))
     each = tuple(graph.call_function(operator.getitem, (results, at)) for at in range(len(last.args)))
     graph.output(each[0] if is_one else each)
-    return torch.fx.GraphModule(owner, graph, "FrozenFormula")
+    return FrozenFormula(owner, graph)
 
 
 def outside_graphs(*targets: Any) -> None:

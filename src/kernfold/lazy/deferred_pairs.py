@@ -31,9 +31,9 @@ def _built(key: Any, arrays: Sequence[Any], build: Callable[[Sequence[Any]], Pai
     copies = [
         place.xp.asarray(place.detached(array), copy=True) for array, (place, _, _) in zip(arrays, infos, strict=True)
     ]
-    source = build(copies)._pairs.source
-    _latest.append(((key, infos), copies, source))
-    return source
+    pairs: Pairs = build(copies)._pairs
+    _latest.append(((key, infos), copies, pairs.source))
+    return pairs.source
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:

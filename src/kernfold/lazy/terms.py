@@ -430,8 +430,9 @@ def arithmetic(name: str, term: Term, other: Any, reflected: bool = False) -> Te
 
 
 def power(base: Term, exponent: Any) -> Term:
-    exponent = int(exponent) if frameworks.symbolic_kind(exponent) is int else exponent
     is_number = isinstance(exponent, _REAL_NUMBERS)
+    if not is_number and frameworks.symbolic_kind(exponent) is int:
+        return power(base, int(exponent))
     if not (is_number and abs(exponent) <= LARGEST_FIXED_EXPONENT and float(2 * float(exponent)).is_integer()):
         return elementwise("pow", base, exponent)
     dtype = base.dtype

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from kernfold.formula.dtypes import WORKING
+from kernfold.frameworks.torch_op import as_tensor
 from kernfold.lazy.terms import dtype_name
 from kernfold.lazy.traced.program import Instruction, Program, is_known
 
@@ -44,7 +45,7 @@ def written(program: Program, tensors: list[Any], sizes: list[Any]) -> str:
         if isinstance(value, dict):
             return {"named": plain([*map(list, value["named"])])} if "named" in value else dict(value)
         if isinstance(value, torch.SymFloat):
-            value = torch.ones((), dtype=torch.float64) * value
+            value = as_tensor(value, torch.device("cpu"))
         if isinstance(value, torch.Tensor | torch.SymInt):
             kind, known = ("tensor", tensors) if isinstance(value, torch.Tensor) else ("size", sizes)
             return {kind: place_among(known, value)}
