@@ -176,14 +176,15 @@ def test_a_set_is_built_again_only_when_its_arrays_change(device, monkeypatch):
 def test_values_and_data_of_a_set(built, device):
     def function(x, w, pairs):
         K = lazy_gauss(x, x).on(pairs) * pairs.data(w)
-        return K.values(), K.sum(1), *K.indices()
+        return K.values(), K.sum(1), K.indices()[0], pairs.T.indices()[0]
 
     x, w = random(6, 3, device=device, grad=True), random(4, device=device, grad=True)
     i, j = torch.tensor([[0, 2, 2, 5], [4, 1, 3, 0]], device=device)
     if built == "within":
-        got = compiled(lambda x, w: function(x, w, kf.pairs.edges(i, j)))[0](x, w)
+        got = compiled(lambda x, w: function(x, w, kf.pairs.edges(i, j, shape=6)))[0](x, w)
     else:
-        got = compiled(function)[0](x, w, kf.pairs.edges(i, j))
+        got = compiled(function)[0](x, w, kf.pairs.edges(i, j, shape=6))
+    assert all(each.device == x.device for each in got)
     values = dense_gauss(x, x)[i.cpu(), j.cpu()] * exact(w)
     assert_same_results(got, (values, torch.zeros(6, dtype=x.dtype).index_add(0, i.cpu(), values), i, j), [x, w])
 

@@ -329,10 +329,11 @@ def _held_band(lo: int | None, hi: int | None, shape: Any, turned: bool) -> Pair
 
 
 @recordable("pairs.held")
-def _held(token: Array, traits: Sequence[Any], turned: bool, cell: Array | None) -> PairSet:
+def _held(token: Array, traits: Sequence[Any], turned: bool, cell: Array | None, gpu: int | None) -> PairSet:
     """A set from outside a compiled function. Its token is an input, so that another set needs no new graph."""
-    if (place := frameworks.tracing_place([token])) is None:
-        source = source_of(token)
-        return PairSet(Pairs(source, turned), terms.as_array(token)[1][0], cell)
+    from kernfold.frameworks.torch import place_on
+
+    place = place_on(gpu)
     recipe = Recipe("held", lambda size, arrays: source_of(arrays[0]))
-    return PairSet(Pairs(Deferred(recipe, [token], Traits(*traits)), turned), place, cell)
+    source = Deferred(recipe, [token], Traits(*traits)) if place.is_traced(token) else source_of(token)
+    return PairSet(Pairs(source, turned), place, cell)

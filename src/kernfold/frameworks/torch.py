@@ -249,6 +249,8 @@ def _place(gpu: int | None) -> _TorchPlace:
     return _TorchPlace(gpu)
 
 
+# Pickles know it by the private name.
+place_on = _place
 _HOST: Final = _place(None)
 _META: Final = _MetaPlace()
 dynamo.hand_over()

@@ -62,7 +62,7 @@ class PairSet:
         if isinstance(source, Band):
             return "pairs.held_band", (*source.ends, source.shape, turned)
         traits = (source.name, source.shape, source.repeats, source.has_ranges)
-        return "pairs.held", (self._token, traits, turned, self._cell)
+        return "pairs.held", (self._token, traits, turned, self._cell, self._place.gpu)
 
     @property
     @recordable(".T")
@@ -83,7 +83,7 @@ class PairSet:
 
     def __len__(self) -> int:
         if (size := self._own_size()) is None:
-            raise TypeError("A band without a shape has no length. Build it with shape=(M, N).")
+            raise TypeError(f"A pair set ({described(self._pairs)}) without a shape has no length. Pass shape=(M, N).")
         if is_unknown(count := self._pairs.length(size)):
             raise TypeError(f"The length of this pair set ({described(self._pairs)}) is not known while it is traced.")
         return count
@@ -107,7 +107,8 @@ class PairSet:
         size = self._own_size() if shape is None else as_size(shape)
         if size is None:
             raise ValueError(
-                "The pairs of a band depend on the shape of the array. Pass shape=(M, N), or call K.on(band).indices()."
+                f"The pairs of this set ({described(self._pairs)}) depend on the shape of the array. "
+                "Pass shape=(M, N), or call K.on(pairs).indices()."
             )
         check_fit(self._pairs, Layout((), *size, ()))
         return pair_indices(self._pairs, size, self._place)

@@ -90,11 +90,12 @@ def emitted(program: Program) -> Any:
     """`_outcome`, in the graph that is being made."""
     if not (torch._C._is_tracing() or torch.compiler.is_exporting()):
         return _outcome(program)
+    tensors: list[Any] = []
+    sizes: list[Any] = []
+    text = storage.written(program, tensors, sizes)
     with _off_the_record():
         outcome = _outcome(program)
     if all(each is None for each in _flat(outcome)):
         return outcome
-    tensors: list[Any] = []
-    sizes: list[Any] = []
-    results = iter(torch.ops.kernfold.replay.default(storage.written(program, tensors, sizes), tensors, sizes))
+    results = iter(torch.ops.kernfold.replay.default(text, tensors, sizes))
     return substituted(outcome, lambda _: next(results))
