@@ -354,6 +354,20 @@ def test_a_large_call_prunes_without_waiting(device, visited, monkeypatch):
         assert function(x).block_until_ready().shape == (count,)
 
 
+def test_wide_points_and_partial_results_take_their_memory_from_xla(device, launches):
+    count = 20_000 if device == "cuda" else 500
+    x = jax.random.uniform(jax.random.key(0), (count, 64), "float32")
+    got = jax.jit(jax.grad(lambda x: lazy_gauss(x[: count - 1] / 4, jax.lax.stop_gradient(x) / 4).sum()))(x)
+    assert_close(got[:9], jax.grad(lambda own: dense_gauss(own / 4, x / 4).sum())(x[:9].astype("float64")), 1e-3)
+    assert device == "cpu" or any(launch.plan.schedule.cores for launch in launches)
+
+
+def test_an_error_of_xla_keeps_its_words(monkeypatch, gpu):
+    monkeypatch.setattr(ffi, "_ALIGNMENT", 3)
+    with jax.default_device(jax.devices(gpu)[0]), pytest.raises(Exception, match="Unsupported alignment"):
+        lazy_gauss(jnp.ones((3, 3)), jnp.ones((100_000, 3))).sum(1).block_until_ready()
+
+
 def test_empty_arrays():
     x = jnp.ones((4, 3))
     assert lazy_gauss(x, x[:0]).sum(1).tolist() == [0] * 4 and lazy_gauss(x[:0], x).sum(1).shape == (0,)
@@ -403,6 +417,7 @@ def test_the_handler_knows_the_layout_of_this_xla():
     """Its table of functions may only grow at the end."""
     header = (Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
     names = re.findall(r"  _XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\)", header)
+    assert names[ffi._READ_ERROR] in ("Error_GetMessage", "Error_GetDetails")
     ours = [ffi._CREATE_ERROR, ffi._DESTROY_ERROR, ffi._STREAM, ffi._ALLOCATE, ffi._FREE, ffi._ORDINAL]
     assert [names[at] for at in ours] == [
         *("Error_Create", "Error_Destroy", "Stream_Get"),

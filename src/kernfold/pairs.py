@@ -333,7 +333,7 @@ def _held(token: Array, traits: Sequence[Any], turned: bool, cell: Array | None,
     """A set from outside a compiled function. Its token is an input, so that another set needs no new graph."""
     from kernfold.frameworks.torch import place_on
 
-    place = place_on(gpu)
+    place = place_on(None if gpu is None else int(gpu))
     recipe = Recipe("held", lambda size, arrays: source_of(arrays[0]))
     source = Deferred(recipe, [token], Traits(*traits)) if place.is_traced(token) else source_of(token)
     return PairSet(Pairs(source, turned), place, cell)

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, Final, NamedTuple, cast
 
 from kernfold import frameworks
 from kernfold.frameworks.place import Place
@@ -20,13 +20,12 @@ class _Slot(NamedTuple):
 
 
 # The passes of one step come with the same values. Addresses would not tell: compiled graphs reuse their memory.
-_latest: deque[tuple[Any, Sequence[Any], Source]] = deque(maxlen=4)
+_latest: Final[deque[tuple[Any, Sequence[Any], Source]]] = deque(maxlen=4)
 
 
 def _built(key: Any, arrays: Sequence[Any], build: Callable[[Sequence[Any]], PairSet]) -> Source:
     infos = [terms.as_array(array)[1] for array in arrays]
-    source: Source
-    for known, copies, source in reversed(_latest.copy()):
+    for known, copies, source in list(_latest)[::-1]:
         if known == (key, infos) and all((copy == array).all() for copy, array in zip(copies, arrays, strict=True)):
             return source
     copies = [

@@ -13,10 +13,11 @@ TARGET: Final = "kernfold"
 
 _VERSION: Final = (0, 3)
 _METADATA: Final = 1
-_ALIGNMENT: Final = 256
+# The most that may be asked for.
+_ALIGNMENT: Final = 16
 _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 3, 8
 # The places of the functions that we call, in XLA's table of them.
-_CREATE_ERROR, _DESTROY_ERROR, _STREAM, _ALLOCATE, _FREE, _ORDINAL = 0, 2, 4, 9, 10, 17
+_CREATE_ERROR, _READ_ERROR, _DESTROY_ERROR, _STREAM, _ALLOCATE, _FREE, _ORDINAL = 0, 1, 2, 4, 9, 10, 17
 
 
 def _struct(**fields: Any) -> Any:
@@ -43,7 +44,7 @@ _CallFrame = _struct(
     api=POINTER(_Api), context=c_void_p, stage=c_int, operands=_Buffers, results=_Buffers, attributes=_Attributes
 )
 _NewError = _struct(message=c_char_p, code=c_int)
-_OldError = _struct(error=c_void_p)
+_OldError = _struct(error=c_void_p, message=c_char_p, code=c_int)
 _StreamQuery = _struct(context=c_void_p, stream=c_void_p)
 _OrdinalQuery = _struct(context=c_void_p, ordinal=c_int32)
 _Allocation = _struct(context=c_void_p, size=c_size_t, alignment=c_size_t, data=c_void_p)
@@ -77,10 +78,11 @@ class Frame:
     def _ask(self, function: int, kind: Any, *fields: Any) -> Any:
         error, answer = self.call(function, kind, self._context, *fields)
         if error:
+            reason = self.call(_READ_ERROR, _OldError, error)[1].message.decode(errors="replace")
             self.call(_DESTROY_ERROR, _OldError, error)
             if function == _ALLOCATE:
-                raise MemoryError(f"XLA has no room for {fields[0]:,} bytes on the GPU.")
-            raise RuntimeError("XLA did not name the GPU and the stream of a call.")
+                raise MemoryError(f"XLA did not give {fields[0]:,} bytes on the GPU: {reason}")
+            raise RuntimeError(f"XLA refused a request: {reason}")
         return answer
 
     def allocate(self, size: int) -> int:

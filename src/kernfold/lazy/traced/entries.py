@@ -22,11 +22,17 @@ def is_recording() -> bool:
     # It is None while torch is being imported.
     if (compiler := getattr(torch, "compiler", None)) is None:
         return False
-    if compiler.is_dynamo_compiling():
-        return True
     if activity := ACTIVITY.get():
         return activity == "freezing"
     return bool(torch._C._is_tracing() or compiler.is_exporting())
+
+
+def _surely() -> bool:
+    return True
+
+
+# torch.compile traces this in its place. It would otherwise copy all of `sys.modules`, which changes as it does so.
+vars(is_recording)["_torchdynamo_inline"] = _surely
 
 
 def recordable(name: str) -> Callable[[Function], Function]:
