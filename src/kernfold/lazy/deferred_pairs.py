@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, cast
 
+import numpy as np
+
 from kernfold import frameworks
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
@@ -37,7 +39,10 @@ def _built(key: Any, arrays: Sequence[Any], build: Callable[[Sequence[Any]], Pai
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:
-    return tuple(map(change, value)) if type(value) is tuple else change(value)
+    if isinstance(value, list) or type(value) is tuple:
+        found = [_each(each, change) for each in value]
+        return found if isinstance(value, list) else tuple(found)
+    return change(value)
 
 
 def _deferred(constructor: Callable[..., PairSet], given: Mapping[str, Any], traits: Traits, place: Place) -> Deferred:
@@ -45,12 +50,15 @@ def _deferred(constructor: Callable[..., PairSet], given: Mapping[str, Any], tra
     slots: dict[int, _Slot] = {}
 
     def slot(value: Any) -> Any:
-        if (info := frameworks.inspect(value)) is None:
-            kind = frameworks.symbolic_kind(value)
-            return kind(value) if kind else value
+        if kind := frameworks.symbolic_kind(value):
+            return kind(value)
+        # The spelling of these says all about them.
+        if value is None or isinstance(value, int | float | str | range | np.generic):
+            return value
         if id(value) not in slots:
+            array, (home, _, _) = terms.as_array(value)
             slots[id(value)] = _Slot(len(arrays))
-            arrays.append(value if info[0].framework == place.framework else place.from_host(info[0].to_host(value)))
+            arrays.append(array if home.framework == place.framework else place.from_host(home.to_host(array)))
         return slots[id(value)]
 
     template = {name: _each(value, slot) for name, value in given.items() if name != "shape"}
