@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-pruning bench-solves bench-cores
+.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-pruning bench-solves bench-cores bench-frameworks
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 .PRECIOUS: .venv-%/ready
@@ -38,6 +38,9 @@ bench-cores: .venv-bench/ready
 
 bench-pairs: .venv-test/ready
 	.venv-test/bin/python benchmarks/pair_sets.py $(ARGS)
+
+bench-frameworks: .venv-test/ready
+	.venv-test/bin/python benchmarks/frameworks.py $(ARGS)
 
 bench-keops: .venv-test/ready
 	.venv-test/bin/python benchmarks/keops_costs.py $(ARGS)
