@@ -80,7 +80,7 @@ def main():
                 seconds, got = median_seconds(call, device)
                 np.testing.assert_allclose(got[:20].tolist(), want, atol=1e-5 * abs(want).max())
                 times[name].append(seconds)
-            print(f"| {size:,} | {name} | {' | '.join(f'{1e3 * each:.3g}' for each in times[name])} |")
+            print(f"| {size:,} | {name} | {' | '.join([*(f'{1e3 * each:.3g}' for each in times[name]), ''][:2])} |")
     ratio = times["JAX, jit"][0] / times["torch"][0]
     print(f"\nAt N = {size:,}, JAX takes {ratio:.2f} times as long as torch (limit {LIMIT}).")
     sys.exit(ratio > LIMIT)

@@ -239,12 +239,15 @@ def test_vmap_over_graphs_with_their_data():
     assert_same_trees(got, want)
 
 
-def test_a_periodic_set_from_outside():
+def test_a_periodic_set_from_outside_jit():
     x, cell = arrays(inputs(9, 5))[0], jnp.eye(3) * 1.5
     pairs = kf.pairs.within(x, None, 0.7, cell, self_pairs=False)
 
     def lazy(x, cell):
         return ((kf.rows(x) - kf.cols(x) - pairs.shift(cell)) ** 2).sum()
+
+    def built_within(x, cell):
+        return ((kf.rows(x) - kf.cols(x) - kf.pairs.within(x, None, 0.7, cell).shift()) ** 2).sum()
 
     def dense(x, cell):
         d = x[:, None] - x
@@ -252,6 +255,18 @@ def test_a_periodic_set_from_outside():
         return jnp.where(d2 <= 0.49, d2, 0).sum()
 
     assert_same_trees(*(jax.jit(jax.value_and_grad(each, (0, 1)))(x, cell) for each in (lazy, dense)))
+    assert_same_trees(*(jax.value_and_grad(each, (0, 1))(x, cell) for each in (built_within, dense)))
+    with pytest.raises(NotImplementedError, match="Build the set outside"):
+        jax.jit(built_within)(x, cell)
+
+
+def test_more_pairs_than_an_int32_counts():
+    with jax.enable_x64(False):
+        K = kf.rows(jnp.ones(2**16)) * kf.cols(jnp.ones(2**16))
+        assert K.mean() == 1 and (K > 0).any() and not (K < 0).all()
+        for select in (K.argmin, lambda: K.kmax(1, (0, 1))):
+            with pytest.raises(ValueError, match="jax_enable_x64"):
+                select()
 
 
 def test_a_program_keeps_its_pair_set_and_then_lets_it_go():
@@ -272,7 +287,7 @@ def test_a_program_keeps_its_pair_set_and_then_lets_it_go():
     [
         (lambda x, i: lazy_gauss(x, x).on(kf.pairs.edges(i, i + 4)).sum(1), Exception, "column index 7"),
         (lambda x, i: lazy_gauss(x, x).on(kf.pairs.segments(i)).values(), ValueError, "Build the set outside"),
-        (lambda x, i: lazy_gauss(x, x)[i].sum(1), ValueError, "cannot trace"),
+        (lambda x, i: lazy_gauss(x, x)[i].sum(1), ValueError, "cannot be traced"),
         (lambda x, i: kf.linalg.logdet(lazy_gauss(x, x)), NotImplementedError, "only solve and lstsq"),
         (lambda x, i: kf.linalg.solve(lazy_gauss(x, x), x, precond=abs), TypeError, "precond must be"),
         (lambda x, i: kf.linalg.solve(2 * kf.linalg.from_function(max, (4, 4), [x]), x), TypeError, "from_function"),
@@ -345,8 +360,12 @@ def test_a_large_call_prunes_without_waiting(device, visited, monkeypatch):
     function = jax.jit(lambda x: (-lazy_sqdist(x, x) / 2e-4).exp().sum(1))
     got = function(x).block_until_ready()
     assert len(visited) == 1 and visited[0] < 0.3
-    assert_close(got[:50], jnp.exp(-((x[:50, None].astype("float64") - x) ** 2).sum(-1) / 2e-4).sum(1), 1e-4)
     monkeypatch.undo()
+    # Nothing can be skipped once the points have shrunk. Each call reads the result of the one before.
+    near = function(x / 100 + 0 * function(x)[:, None])
+    for found, own in [(got, x), (near, x / 100)]:
+        want = jnp.exp(-((own[:50, None].astype("float64") - own) ** 2).sum(-1) / 2e-4).sum(1)
+        assert_close(found[:50], want, 1e-4)
     monkeypatch.setattr(CudaLaunch, "read", None)
     monkeypatch.setattr(driver.Device, "download", None)
     monkeypatch.setattr(driver.Device, "upload", None)

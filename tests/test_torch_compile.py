@@ -106,6 +106,77 @@ def test_operators_with_a_tensor_keep_their_order(name, device):
     assert_same_results(got, both(x[:, None] * 2 + x, lambda K: K))
 
 
+@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "matmul"])
+def test_operators_with_a_changing_number_and_in_place(name):
+    function = getattr(operator, name)
+    in_place = getattr(operator, f"i{name}", function)
+
+    def program(K, t, s):
+        return [function(K, s), function(s, K), in_place(K * 1, s), in_place(t * 1, K)]
+
+    x, t = torch.tensor([0.5, 1.25, 2.0], dtype=torch.float64), random(3, 3)
+    lazy, _ = compiled(lambda s: [each.sum(1) for each in program(kf.rows(x) * kf.cols(x), t, s)])
+    for s in (0.7, 1.3, 2.5):
+        with torch.compiler.set_stance("fail_on_recompile" if s == 2.5 else "default"):
+            assert_same_results(lazy(s), [each.sum(1) for each in program(x[:, None] * x, t, s)])
+
+
+def test_numbers_that_shape_the_code_or_scale_an_operator_may_change():
+    def function(x, at, nu, s):
+        K = kf.matern(lazy_sqdist(x, x), nu)
+        return K[at].sort()[0], (s * (K @ K) / 2).mH @ x, K.sum(1, rtol=s * 1e-20)
+
+    x = random(6, 3)
+    for numbers in [(0, 0.5, 0.3), (3, 1.5, 0.7), (-2, 2.5, 0.9)]:
+        r = (2 * numbers[1] * dense_sqdist(x, x)).sqrt()
+        K = (-r).exp() * (1 + r * (numbers[1] > 1) + r**2 / 3 * (numbers[1] > 2))
+        want = K[numbers[0]].sort()[0], numbers[2] * K @ K @ x / 2, K.sum(1)
+        assert_same_results(compiled(function)[0](x, *numbers), want)
+
+
+def test_a_set_keeps_the_pairs_that_it_was_built_with_and_counts_them(device):
+    def function(x):
+        pairs = kf.pairs.within(x, x, 0.5)
+        x *= 2
+        K = lazy_gauss(x, x).on(pairs)
+        return K.sum(1) / len(pairs), pairs, K, kf.pairs.band(0, 1).shape
+
+    x = random(9, 3, device=device)
+    near = dense_sqdist(x, x) <= 0.25
+    got, pairs, K, shape = compiled(function)[0](x)
+    assert_close(got, (dense_gauss(x, x) * near).sum(1) / near.sum())
+    assert len(pairs) == near.sum() and shape is None
+    assert_close((K * pairs.data(x.new_ones(len(pairs)))).sum(1), got * len(pairs))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: lazy_sqdist(x.numpy(), x.numpy()).var(1),
+        lambda x: lazy_sqdist(x, x)[x[:, 0].argsort()[:2]].sum(1),
+        lambda x: (kf.row_index(4) + kf.col_index(5)).sum(1),
+        lambda x: torch.tensor(lazy_sqdist(x, x).requires_grad),
+    ],
+    ids=["NumPy", "an index", "no tensor", "requires_grad"],
+)
+def test_what_needs_values_or_other_rules_breaks_the_graph(function):
+    x = random(5, 3)
+    assert_close(compiled(function, fullgraph=False)[0](x), function(x))
+
+
+def test_a_second_process_differentiates_a_compiled_frozen_module_on_a_warm_cache(tmp_path):
+    code = """
+        import torch, kernfold as kf
+
+        module = kf.torch.freeze(lambda x: (kf.rows(x) * kf.cols(x)).sum(1))
+        x = torch.arange(3.0, requires_grad=True)
+        torch.compile(module, fullgraph=True)(x).backward(torch.ones(3))
+        assert x.grad.tolist() == [6, 6, 6]
+    """
+    for _ in range(2):
+        run_python(code, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+
+
 def test_the_functions_of_torch_and_the_facts_of_an_array(device):
     def function(x, y):
         K = torch.exp(-torch.linalg.vector_norm(kf.rows(x) - kf.cols(y), dim=-1))

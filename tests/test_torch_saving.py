@@ -158,6 +158,37 @@ def test_tensors_that_a_frozen_function_reads_belong_to_the_module(device):
         freeze(lambda x: lazy_gauss(x, centres * 2).sum(1))
 
 
+def test_a_frozen_function_keeps_its_blocks_without_gradients():
+    def function(x, gauss=lazy_gauss):
+        with torch.no_grad():
+            level = gauss(x, x).mean()
+        return (gauss(x, x) / level).sum(1) / x.size(0)
+
+    x = random(5, 3, grad=True)
+    with torch.no_grad():
+        module = torch.jit.script(freeze(function))
+    assert_same_results(module(x), function(x, dense_gauss), [x])
+
+
+@pytest.mark.parametrize("way", ["export", "trace"])
+def test_a_stored_set_is_of_the_points_as_they_were(way):
+    def function(x, cell):
+        x = x * 1
+        pairs = kf.pairs.within(x, None, 0.4, cell)
+        x *= 2
+        return ((kf.rows(x) - kf.cols(x) - pairs.shift()) ** 2).sum((1, 2))
+
+    x, cell = random(9, 2, grad=True), torch.eye(2, dtype=torch.float64, requires_grad=True)
+    d = x[:, None] - x
+    want = (((2 * d - d.round() @ cell) ** 2).sum(-1) * ((d - d.round()).norm(dim=-1) <= 0.4)).sum(1)
+    assert_same_results(WAYS[way](function, [x.detach() / 2, cell])(x, cell), want, [x, cell])
+
+
+def test_a_trace_does_not_fix_a_length():
+    with pytest.raises(TypeError, match=r"shape\[0\]"):
+        torch.jit.trace(lambda x: kf.rows(x).sum(1) / len(kf.rows(x)), torch.ones(3))
+
+
 def test_a_solve_and_settings_in_a_scripted_module(device, visited):
     def function(x, b):
         with kf.pruning(True):
@@ -180,6 +211,7 @@ def test_opcheck(device):
     [
         (lambda *points: points[0], TypeError, "one named parameter"),
         (lambda x: 3.0, TypeError, "results of its inputs"),
+        (lambda x: (x, (x, x)), TypeError, "flat tuple"),
         (lambda x: kf.row_index(len(x)).sum(0), TypeError, r"shape\[0\]"),
         (lambda x: x if x.sum() else -x, TypeError, "no truth value"),
         (lambda x: kf.rows(x) * object(), TypeError, "Cannot store a object"),

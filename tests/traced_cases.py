@@ -60,6 +60,7 @@ PROGRAMS = {
     "softmax within": lambda x, y, b, s: (_d2(x, y).softmax(-1) ** 2 * s).sum(-2),
     "mean of all": lambda x, y, b, s: (_d2(x, y) + s).sqrt().mean(),
     "variance": lambda x, y, b, s: (_d2(x, y) * s).var(-1, correction=1),
+    "deviation": lambda x, y, b, s: (_d2(x, y) * s).std(-1, unbiased=False),
     "prod": lambda x, y, b, s: (1 + _d2(x, y) * s / 20).prod(-1),
     "any": lambda x, y, b, s: (_d2(x, y) < s / 10).any(-1),
     "max of all": lambda x, y, b, s: (_d2(x, y) * s).amax((-2, -1)),

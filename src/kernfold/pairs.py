@@ -328,6 +328,15 @@ def _held_band(lo: int | None, hi: int | None, shape: Any, turned: bool) -> Pair
     return found.T if turned else found
 
 
+@recordable("pairs.with_cell")
+def _with_cell(pairs: PairSet, cell: Array) -> PairSet:
+    return PairSet(
+        pairs._pairs,
+        pairs._place,
+        cell if cell.requires_grad or terms.as_array(cell)[1][0] is pairs._place else pairs._cell,
+    )
+
+
 @recordable("pairs.held")
 def _held(token: Array, traits: Sequence[Any], turned: bool, cell: Array | None, gpu: int | None) -> PairSet:
     """A set from outside a compiled function. Its token is an input, so that another set needs no new graph."""

@@ -39,13 +39,14 @@ def _recorded(function: Callable[..., Any], count: int) -> tuple[Step, bool]:
         step.args = ({"tensor": position},)
     token = ACTIVITY.set("freezing")
     try:
-        outcome = function(*map(Recorded, inputs))
+        with torch.enable_grad():
+            outcome = function(*map(Recorded, inputs))
     finally:
         ACTIVITY.reset(token)
     is_one = not isinstance(outcome, list | tuple)
     results = [outcome] if is_one else outcome
     if not results or not all(isinstance(each, Recorded) for each in results):
-        raise TypeError(f"A frozen function must return one or several results of its inputs, not {outcome!r:.80}.")
+        raise TypeError("A frozen function must return one or several results of its inputs: a tensor or a flat tuple.")
     return Step("together", results, {}), is_one
 
 

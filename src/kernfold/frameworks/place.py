@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -16,6 +16,11 @@ from kernfold.runtime.launch import Launch
 from kernfold.sparse.deferred import Deferred
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tools import HOST, Table, Tools
+
+TRACED_INDEX: Final = (
+    "An index into a lazy array is read on the host, so it cannot be traced. "
+    "Index the points before kf.rows or kf.cols."
+)
 
 
 class Place:
@@ -154,7 +159,10 @@ class Place:
 
     def traced_table(self, source: Deferred, name: str, shape: Shape, dtype: str) -> Any:
         """The table `name` that the set will have once it is built."""
-        source.refuse()
+        raise NotImplementedError(
+            "The shift of a periodic set has an entry for each pair, whose number is not known while the points are "
+            "traced. Build the set outside the compiled function."
+        )
 
     def welcome(self, array: Any, home: "Place") -> Any | None:
         """`array` moved here, if dense code would do so without being asked."""

@@ -12,7 +12,7 @@ from kernfold.formula.dtypes import FLOAT32, KIND_RANK, WORKING, complex_of
 from kernfold.formula.node import PAIR, Axes, Shape
 from kernfold.frameworks import dynamo, torch_autograd, torch_implicit, torch_op
 from kernfold.frameworks.implicit import Implicit
-from kernfold.frameworks.place import ArrayInfo, Place, first_of_repeats, unsupported_dtype
+from kernfold.frameworks.place import TRACED_INDEX, ArrayInfo, Place, first_of_repeats, unsupported_dtype
 from kernfold.frameworks.torch_streams import ordered_launch
 from kernfold.frameworks.torch_tools import current_stream, outside_transforms, torch_tools
 from kernfold.problem.problem import Extent, Problem
@@ -139,6 +139,8 @@ class _TorchPlace(Place):
         return torch.from_numpy(array.copy()).to(self._device, non_blocking=True)
 
     def to_host(self, array: Any) -> np.ndarray:
+        if self.is_traced(array):
+            raise NotImplementedError(TRACED_INDEX)
         # Within torch.func, `.numpy()` refuses even a tensor that is not being transformed.
         if torch._C._are_functorch_transforms_active():
             try:

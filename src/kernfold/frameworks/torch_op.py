@@ -5,6 +5,7 @@ Its key names a call that this process has traced. What is stored for others is 
 
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -34,6 +35,17 @@ def is_traced() -> bool:
     if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES)):
         return True
     return torch._C._dispatch_tls_is_dispatch_key_included(_BEFORE_DISPATCH)
+
+
+def _uncached() -> None:
+    """torch.compile does not cache the autograd graphs of a function that calls one that it does not know."""
+
+
+def keep_out_of_cache() -> None:
+    """If torch.compile has met one of our operators. A backward pass from its cache would have keys unknown here."""
+    node = getattr(sys.modules.get("torch._dynamo.utils"), "get_current_node", lambda: None)()
+    if node is not None and str(node.target).startswith("kernfold."):
+        node.graph.call_function(_uncached)
 
 
 def as_tensor(number: Any, device: torch.device) -> torch.Tensor:
@@ -106,7 +118,9 @@ class _TracedFold(NamedTuple):
             return Place.run(self.place, *self._arguments(tensors, sizes))
 
     def differentiated(self, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
-        if not is_traced():
+        if is_traced():
+            keep_out_of_cache()
+        else:
             self._check(tensors, sizes)
         with Using(Settings(*self.choices) if is_traced() else changed(*self.choices)):
             return list(self.place.fold(*self._arguments(tensors, sizes)))

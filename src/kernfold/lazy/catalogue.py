@@ -12,6 +12,7 @@ from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOATS, HALVES, INTEGER_RAN
 from kernfold.formula.ops import OPS, Bound, Manual
 from kernfold.formula.ops.matern import MATERN_OPS
 from kernfold.formula.ops.record import POSITIVES
+from kernfold.frameworks import symbolic_kind
 from kernfold.frameworks.numpy import NUMPY, NumpyLike
 from kernfold.lazy import terms
 from kernfold.lazy.layout import whole_number
@@ -118,6 +119,7 @@ def _logical(name: str, *operands: Any) -> Term:
 
 
 def _matern(d2: Term, nu: float) -> Term:
+    nu = float(nu) if symbolic_kind(nu) else nu
     if not isinstance(nu, float | np.floating) or nu not in MATERN_OPS:
         raise ValueError(f"The Matern kernel takes nu = 0.5, 1.5 or 2.5, not {nu!r}. For nu = inf, write exp(-d2 / 2).")
     return terms.unary(MATERN_OPS[float(nu)], d2)

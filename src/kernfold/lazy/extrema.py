@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kernfold.formula.dtypes import BOOL, INT32, INT64, INTEGER_RANGE, REALS, UINT64
+from kernfold.formula.dtypes import BOOL, INT32, INT64, INTEGER_RANGE, LARGEST, REALS, UINT64
 from kernfold.formula.node import ROW
+from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms, trailing
 from kernfold.lazy.calls import Call
@@ -31,6 +32,14 @@ def _check_not_empty(name: str, term: Term, span: Span) -> None:
     if _has_nothing(term, span):
         raise ValueError(
             f"Cannot take {name} over an empty axis (shape {span.layout.shape}). Check that there are points."
+        )
+
+
+def _check_numbered(name: str, term: Term, span: Span) -> None:
+    if (term.place or NUMPY).granted_dtype(INT64) != INT64 and span.length > LARGEST[INT32]:
+        raise ValueError(
+            f"The indices of {name} over {span.length:,} values do not fit in int32. Turn on jax_enable_x64, or "
+            "reduce one axis at a time."
         )
 
 
@@ -64,6 +73,7 @@ def first_extremum(reduce: Reduce, name: str, term: Term, span: Span, options: O
     _check_not_empty(name, term, span)
     if not span.pair_axis:
         return lazily(trailing.first_extremum(term, name, span.trailing), span, INT64)
+    _check_numbered(name, term, span)
     kind, later = kinds.Min if name == "argmin" else kinds.Max, Options(options.device)
 
     def finish(results: Sequence[Any], call: Call) -> Any:
@@ -116,6 +126,7 @@ def k_extrema(reduce: Reduce, name: str, term: Term, span: Span, options: Option
         which = "smallest" if name == "kmin" else "largest"
         remedy = f"Choose k from 1 to {span.length}." if span.length else "Check that there are points to choose from."
         raise ValueError(f"Cannot take the k = {k} {which} of {span.length} values (shape {layout.shape}). {remedy}")
+    _check_numbered(name, term, span)
     each = k if term.pairs or k <= (length := layout.length(span.pair_axis)) else int(length)
     if term.pairs and len(span.axes) == 2:
         check_fit(term.pairs, layout)

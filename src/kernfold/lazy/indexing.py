@@ -29,6 +29,8 @@ def _refusal(layout: Layout, reason: str) -> str:
 def _understood(entry: Any, layout: Layout) -> Any:
     if entry is None or entry is ... or type(entry) is int or isinstance(entry, slice | Term):
         return entry
+    if frameworks.symbolic_kind(entry) is int:
+        return int(entry)
     info = frameworks.inspect(entry)
     array = np.asarray(entry) if info is None else info[0].to_host(entry)
     if info is None and not array.size:
@@ -45,7 +47,7 @@ def _from_zero(entry: Any, axis: int, layout: Layout) -> Any:
     length = layout.shape[axis]
     if np.size(entry) and not -length <= (low := int(np.min(entry))) <= (high := int(np.max(entry))) < length:
         raise IndexError(_refusal(layout, f"axis {axis} has no position {low if low < -length else high}."))
-    return entry % length if isinstance(entry, int) else entry.astype(np.int64) % max(length, 1)
+    return entry % int(length) if isinstance(entry, int) else entry.astype(np.int64) % max(length, 1)
 
 
 def _entries(key: Any, layout: Layout) -> list[Entry]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from kernfold.formula.dtypes import COMPLEXES
 from kernfold.formula.node import COL, ROW, Shape
+from kernfold.frameworks import symbolic_kind
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import indexing, products, terms
@@ -325,6 +326,10 @@ def _stand_in(dtype: str, place: Place | None) -> Term:
     return Term(("const", dtype, 0), (), Layout((), 1, 1, ()), dtype, place or NUMPY)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | complex) or bool(symbolic_kind(value))
+
+
 class Scaled(Operator):
     """`factor` is a number, or an array whose last two axes, if it has any, are of length 1."""
 
@@ -334,7 +339,7 @@ class Scaled(Operator):
             raise TypeError(
                 "Operators have no elementwise product. Use @, or multiply lazy arrays before composing them."
             )
-        if isinstance(self.factor, int | float | complex):
+        if _is_number(self.factor):
             self.shape, self.place, self.calls_back = inner.shape, inner.place, inner.calls_back
             # As in dense code, a number counts only if it is of a higher kind.
             self.dtype_name = terms.elementwise("mul", _stand_in(inner.dtype_name, inner.place), self.factor).dtype
@@ -359,12 +364,12 @@ class Scaled(Operator):
 
     def conj(self) -> Operator:
         factor = self.factor
-        return Scaled(
-            self._inner.conj(), factor.conjugate() if isinstance(factor, int | float | complex) else factor.conj()
-        )
+        if not symbolic_kind(factor):
+            factor = factor.conjugate() if _is_number(factor) else factor.conj()
+        return Scaled(self._inner.conj(), factor)
 
     def mapped(self, change: Change) -> Operator:
-        is_number = isinstance(self.factor, int | float | complex)
+        is_number = _is_number(self.factor)
         return Scaled(self._inner.mapped(change), self.factor if is_number else change(self.factor))
 
     def own_diagonal(self, device: object) -> Array | None:

@@ -10,6 +10,7 @@ from typing import Any, Final
 from kernfold.formula.dtypes import (
     BOOL,
     COMPLEXES,
+    FLOAT32,
     FLOATS,
     INEXACT,
     INT64,
@@ -115,7 +116,9 @@ def _sum(name: str, term: Term, span: Span, options: Options) -> Term | Job:
             # A row without pairs is NaN by an addition, which leaves its derivatives 0.
             total = total.reshape(span.shape) / sizes(lambda n: n.clip(min=1)) + sizes(lambda n: 0 / n)
         elif name == "mean":
-            total = total / span.length if span.length else total * math.nan
+            # Not as an integer, which JAX would take for an int32.
+            length = float(span.length) if type(span.length) is int else span.length
+            total = total / length if span.length else total * math.nan
         return delivered(total, place, dtype, span.shape)
 
     return _total_job(term, span, finish, bool(options.compensated))
@@ -131,7 +134,10 @@ def _any_or_all(name: str, term: Term, span: Span, options: Options) -> Term | J
     def finish(count: Any, place: Place) -> Any:
         return delivered(count != 0 if name == "any" else count == 0, place, BOOL, span.shape)
 
-    return _total_job(terms.converted(found, index_dtype(span.length)), span, finish)
+    counting = index_dtype(span.length)
+    # A count in too narrow an integer could wrap round to 0.
+    is_granted = (term.place or NUMPY).granted_dtype(counting) == counting
+    return _total_job(terms.converted(found, counting if is_granted else FLOAT32), span, finish)
 
 
 def _product_of_zeros(count: Any, power_sums: Sequence[Any]) -> Any:

@@ -247,7 +247,8 @@ def shared_place(first: Place | None, second: Place | None, a: Shape, b: Shape) 
     if first is None:
         return second
     if first.framework != second.framework:
-        remedy = "Convert one of them, for instance with torch.as_tensor."
+        way = "torch.as_tensor" if "torch" in (first.framework, second.framework) else "the other's asarray"
+        remedy = f"Convert one of them, for instance with {way}."
     else:
         remedy = "Move them to one device with .to(device)."
     raise ValueError(f"Cannot mix an array of shape {a} ({first}) with one of shape {b} ({second}). {remedy}")

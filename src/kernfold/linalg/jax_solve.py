@@ -57,7 +57,7 @@ def _iterate(
 
 
 def _known(info: TracedInfo) -> Info | TracedInfo:
-    if any(map(JAX.is_traced, info)):
+    if any(map(JAX.is_tracked, info)):
         return info
     return Info(info.status, int(info.steps), info.residual, int(info.rank))
 
@@ -67,14 +67,14 @@ def _solver(blank: System, settings: Settings, has_start: bool, is_vector: bool)
 
     def run(b: Array, x0: Array, *arrays: Array) -> tuple[Array, TracedInfo]:
         # Where there are values, a failure can be raised as itself rather than as an error of XLA.
-        raises_here = settings.raises and not (settings.is_backward or any(map(JAX.is_traced, (b, x0, *arrays))))
+        raises_here = settings.raises and not (settings.is_backward or any(map(JAX.is_tracked, (b, x0, *arrays))))
         own = replace(settings, raises=False) if raises_here else settings
         whole = Spec((), np.dtype(np.int32))
         residual = Spec(b.shape[:-2] + b.shape[-1:] * (not is_vector), np.dtype(real_of(blank.dtype)))
         function = partial(_iterate, blank, own, has_start, is_vector, chosen)
         x, *rest = iterated(function, [b, x0, *arrays], [Spec(b.shape, b.dtype), whole, whole, residual, whole])
         info = TracedInfo(*rest)
-        if raises_here and not JAX.is_traced(x) and not info.converged:
+        if raises_here and not JAX.is_tracked(x) and not info.converged:
             raise failure("solve", x[..., 0] if is_vector else x, _known(info))
         return x, info
 

@@ -16,7 +16,7 @@ from kernfold.linalg.system import System, tolerance, working_kind
 
 def _magnitude(system: System, array: Array) -> Any:
     """A power of two near the largest entry, or 1."""
-    if system.place.is_traced(array):
+    if system.place.framework == "JAX":
         exponent = system.xp.frexp(abs(system.place.detached(array)).max(initial=0))[1]
         return system.place.converted(system.xp.ldexp(1.0, exponent.clip(-120, 120)), real_of(system.dtype))
     largest = float(abs(array).max()) if math.prod(array.shape) else 0

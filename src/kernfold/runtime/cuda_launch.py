@@ -3,9 +3,10 @@
 import math
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
 
@@ -159,6 +160,16 @@ class _DriverMemory:
             self._device.free(buffer.address)
 
 
+class _OnStream:
+    """The same memory, for launches on another stream."""
+
+    def __init__(self, memory: Memory, stream: int) -> None:
+        self._memory, self.stream = memory, lambda: stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._memory, name)
+
+
 class CudaLaunch(Launch):
     def __init__(
         self, problem: Problem, extent: Extent, gpu: int, route: Route | None, tries_cores: bool = True
@@ -209,6 +220,16 @@ class CudaLaunch(Launch):
             return False
         with self._device:
             return self._device.is_capturing(stream)
+
+    @contextmanager
+    def aside(self, memory: Memory) -> Iterator[Memory]:
+        """Twenty kernels that find their gate shut would add 70 microseconds to the end of a call."""
+        if memory.may_wait:
+            # A captured graph starts them at less cost.
+            yield memory
+            return
+        with self._device, self._device.branch(memory.stream()) as stream:
+            yield cast(Memory, _OnStream(memory, stream))
 
     def stages(self, memory: Memory) -> bool:
         return isinstance(memory, _DriverMemory)

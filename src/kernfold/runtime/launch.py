@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -128,6 +129,10 @@ class Launch:
     def is_being_recorded(self, memory: Memory) -> bool:
         """Whether launches go into a graph or a compiled program, so that nothing can be read."""
         return False
+
+    def aside(self, memory: Memory) -> AbstractContextManager[Memory]:
+        """For launches that need not wait for those that the block queues on `memory`."""
+        return nullcontext(memory)
 
     def stages(self, memory: Memory) -> bool:
         """Whether `memory` holds copies of host arrays for this call alone."""

@@ -2,8 +2,9 @@
 
 import ctypes
 import os
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
 from typing import Any
 
 from kernfold.backends.cuda.bindings import CudaUnavailableError, load
@@ -131,6 +132,32 @@ class Device:
 
     def wait(self, stream: int) -> None:
         _checked(self._driver.cuStreamSynchronize(stream), "wait for a kernel")
+
+    @cached_property
+    def _urgent_stream(self) -> int:
+        """Its kernels start between the blocks of a long one."""
+        driver = self._driver
+        *_, highest = driver.cuCtxGetStreamPriorityRange()
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(_checked(driver.cuStreamCreateWithPriority(flags, highest), "create a stream"))
+
+    def _follow(self, follower: int, leader: int) -> None:
+        driver = self._driver
+        event = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING), "create an event")
+        try:
+            _checked(driver.cuEventRecord(event, leader), "record an event")
+            _checked(driver.cuStreamWaitEvent(follower, event, 0), "order two streams")
+        finally:
+            driver.cuEventDestroy(event)
+
+    @contextmanager
+    def branch(self, stream: int) -> Iterator[int]:
+        """A second stream that starts from here on `stream`, and joins it again at the end of the block."""
+        self._follow(other := self._urgent_stream, stream)
+        try:
+            yield other
+        finally:
+            self._follow(stream, other)
 
     def is_capturing(self, stream: int) -> bool:
         return bool(_checked(self._driver.cuStreamIsCapturing(stream), "ask about a stream"))

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from functools import cache
 from typing import Any, Final
 
 TARGET: Final = "kernfold"
@@ -50,6 +51,7 @@ _OrdinalQuery = _struct(context=c_void_p, ordinal=c_int32)
 _Allocation = _struct(context=c_void_p, size=c_size_t, alignment=c_size_t, data=c_void_p)
 _Release = _struct(context=c_void_p, size=c_size_t, data=c_void_p)
 _Function: Final = ctypes.CFUNCTYPE(c_void_p, c_void_p)
+_function_at: Final = cache(_Function)
 
 
 class _Metadata(ctypes.Structure):
@@ -73,7 +75,7 @@ class Frame:
 
     def call(self, function: int, kind: Any, *fields: Any) -> tuple[int | None, Any]:
         arguments = kind(ctypes.sizeof(kind), None, *fields)
-        return _Function(self._functions[function])(ctypes.addressof(arguments)), arguments
+        return _function_at(self._functions[function])(ctypes.addressof(arguments)), arguments
 
     def _ask(self, function: int, kind: Any, *fields: Any) -> Any:
         error, answer = self.call(function, kind, self._context, *fields)

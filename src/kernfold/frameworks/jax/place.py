@@ -12,7 +12,7 @@ from kernfold.formula.dtypes import FLOAT32, FLOAT64, INT64, UINT64, WORKING
 from kernfold.formula.node import Shape
 from kernfold.frameworks.implicit import Implicit
 from kernfold.frameworks.jax import primitive
-from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
+from kernfold.frameworks.place import TRACED_INDEX, ArrayInfo, Place, unsupported_dtype
 from kernfold.problem.problem import Extent, Problem
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tools import Table
@@ -34,6 +34,11 @@ class Blank:
         return Blank(shape, self.dtype)
 
 
+def _values(array: Any) -> Any:
+    """A tracer has them under a derivative outside `jit`. Otherwise None."""
+    return array.to_concrete_value() if isinstance(array, jax.core.Tracer) else array
+
+
 class _JaxPlace(Place):
     framework = "JAX"
     xp = jnp
@@ -46,7 +51,7 @@ class _JaxPlace(Place):
         return "JAX"
 
     def to_table(self, array: Any) -> Table:
-        return np.asarray(array, FLOAT32 if array.dtype == jnp.bfloat16 else None)
+        return np.asarray(_values(array), FLOAT32 if array.dtype == jnp.bfloat16 else None)
 
     def from_table(self, table: Table) -> Any:
         # A pair set keeps it, so it must not be a tracer.
@@ -54,7 +59,8 @@ class _JaxPlace(Place):
             return jnp.asarray(table)
 
     def memory_of(self, array: Any) -> int:
-        return 0 if self.is_traced(array) or len(array.devices()) > 1 else int(array.unsafe_buffer_pointer())
+        array = _values(array)
+        return 0 if not isinstance(array, jax.Array) or len(array.devices()) > 1 else int(array.unsafe_buffer_pointer())
 
     def argsort(self, array: Any, axis: int) -> Any:
         return jnp.argsort(array, axis, stable=True)
@@ -66,9 +72,10 @@ class _JaxPlace(Place):
         return array
 
     def is_traced(self, array: Any) -> bool:
-        return isinstance(array, jax.core.Tracer | Blank)
+        return isinstance(array, Blank) or _values(array) is None
 
-    is_tracked = is_traced
+    def is_tracked(self, array: Any) -> bool:
+        return isinstance(array, jax.core.Tracer)
 
     def is_weak(self, array: Any) -> bool:
         return bool(getattr(array, "weak_type", False))
@@ -114,11 +121,8 @@ class _JaxPlace(Place):
 
     def to_host(self, array: Any) -> np.ndarray:
         if self.is_traced(array):
-            raise ValueError(
-                "An index into a lazy array is read on the host, so JAX cannot trace it. "
-                "Index the points before kf.rows or kf.cols."
-            )
-        return np.asarray(array)
+            raise ValueError(TRACED_INDEX)
+        return np.asarray(_values(array))
 
     def from_list(self, values: Sequence[Any], float_dtype: str) -> Any:
         return jnp.asarray(values)

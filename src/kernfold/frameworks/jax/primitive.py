@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any, Final
 
 import jax
@@ -42,7 +42,7 @@ class _Posed:
         names = ", ".join(reduction.name for reduction in self.problem.reductions)
         return f"{names} over {self.extent.rows} by {self.extent.cols}"
 
-    @property
+    @cached_property
     def results(self) -> list[Spec]:
         return [Spec(self.extent.shape_of(result), np.dtype(result.dtype)) for result in self.problem.results]
 
@@ -54,14 +54,15 @@ class _Posed:
         with Using(self.settings):
             yield Fold(self.place, self.problem, self.extent, self.gpu, pairs, self.settings), list(arrays[:count])
 
-    def run(self, specs: Sequence[Spec], frame: Frame) -> None:
+    def run(self, specs: Sequence[Spec], sizes: Sequence[int], frame: Frame) -> None:
+        """`sizes` has the bytes of the operands, then of the results."""
         count, extent, pairs = len(self.problem.operands), self.extent, None
         if self.pair_set:
             pairs, extent = self.pair_set.built(host_copies(frame, frame.operands[count:], specs[count:]), extent)
         memory: Any = NUMPY
         if frame.gpu is None:
             launch = NUMPY.launch(self.problem, extent, self.gpu, pairs)
-            raw = [Spec((spec.size,), np.dtype(np.uint8)) for spec in (*specs[:count], *self.results)]
+            raw = [Spec((size,), np.dtype(np.uint8)) for size in sizes]
             arrays: list[Any] = host_views([*frame.operands[:count], *frame.results], raw)
         else:
             if self.gpu not in (None, frame.gpu):
@@ -72,7 +73,6 @@ class _Posed:
                 if pairs
                 else launch_for(self.problem, extent, frame.gpu)
             )
-            sizes = (spec.size for spec in (*specs[:count], *self.results))
             arrays = [*map(Block, [*frame.operands[:count], *frame.results], sizes)]
         with Using(self.settings):
             launch.run(arrays[:count], memory, arrays[count:])
@@ -123,9 +123,14 @@ def _lowered(context: Any, *values: Any, posed: _Posed) -> list[Any]:
     for slot, leaf in enumerate(posed.problem.operands):
         dtypes[slot] = dtypes[slot] if dtypes[slot] == np.uint64 else jnp.dtype(leaf.attr[2])
     specs = [Spec(aval.shape, dtype) for aval, dtype in zip(context.avals_in, dtypes, strict=True)]
-    spelled = None if posed.pair_set and posed.pair_set.source else repr([*vars(posed).values(), specs])
+    spelled = (
+        None
+        if posed.pair_set and posed.pair_set.source
+        else repr([[getattr(posed, each.name) for each in fields(posed)], specs])
+    )
     dtypes += [spec.dtype for spec in posed.results]
-    return calls.lowered(context, values, partial(posed.run, specs), dtypes, spelled)
+    sizes = [spec.size for spec in (*specs[: len(posed.problem.operands)], *posed.results)]
+    return calls.lowered(context, values, partial(posed.run, specs, sizes), dtypes, spelled)
 
 
 def _mapped(arrays: Sequence[Any], axes: Sequence[int | None], posed: _Posed) -> Sequence[Any]:

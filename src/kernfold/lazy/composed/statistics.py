@@ -29,7 +29,9 @@ def _spread(name: str) -> Callable[..., Any]:
     ) -> Any:
         term, axis, keep = terms.floating(x._term), either_axis(axis, dim), keepdims or keepdim
         place, span = term.place or NUMPY, span_of(term.layout, axis, keep, name)
-        lost = next(given for given in (ddof, correction, unbiased, place.framework == "torch") if given is not None)
+        lost = next(
+            given + 0 for given in (ddof, correction, unbiased, place.framework == "torch") if given is not None
+        )
         scale: Any = 1 / (span.length - lost) if span.length > lost else math.inf
         is_ragged = bool(term.pairs and span.pair_axis)
         if term.pairs and is_ragged:
@@ -39,7 +41,7 @@ def _spread(name: str) -> Callable[..., Any]:
         x = LazyArray(terms.widened(term))
         centred = x - x.mean(axis, keepdims=True)
         if name == "std":
-            spread = centred.norm(2, axis, keep) * (scale**0.5 if is_ragged else math.sqrt(scale))
+            spread = centred.norm(2, axis, keep) * scale**0.5
         else:
             squares = centred.real**2 + centred.imag**2 if term.dtype in COMPLEXES else centred**2
             spread = squares.sum(axis, keepdims=keep) * scale

@@ -1,29 +1,47 @@
 """What torch.compile must be told. It is imported only while that traces, since loading it takes seconds."""
 
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Final
 
 import torch
-from torch._dynamo.variables.builtin import BUILTIN_TO_TENSOR_RFN_MAP, BuiltinVariable
+from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
 
 from kernfold.lazy.array import LazyArray
 from kernfold.lazy.traced.operator import emitted
+from kernfold.lazy.traced.program import BINARY
 
 torch.compiler.allow_in_graph(emitted)  # type: ignore[no-untyped-call]
 
-# It traces `thing @ tensor` as a method of the tensor, but lacks the reflected one, and so would swap the factors.
-for _product in (operator.matmul, operator.imatmul):
-    BUILTIN_TO_TENSOR_RFN_MAP.setdefault(_product, torch.Tensor.__rmatmul__)
+_MIRRORED: Final = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+# For each operator, the methods of its left and of its right operand.
+_METHODS: Final = {
+    getattr(operator, f"__{in_place}{name}__"): (f"__{name}__", f"__r{name}__")
+    for name in BINARY
+    for in_place in ("", "i")
+} | {getattr(operator, name): (f"__{name}__", f"__{other}__") for name, other in _MIRRORED.items()}
+
+_own_handler: Final = BuiltinVariable._make_handler
 
 
-def _product_without_tensors(_: Any, tracer: Any, left: Any, right: Any) -> Any:
-    """`@` is the one operator that it does not look up on objects. None leaves it to refuse those of others."""
-    for own, other, method in ((left, right, "__matmul__"), (right, left, "__rmatmul__")):
-        if isinstance(getattr(own, "value", None), LazyArray):
-            return own.call_method(tracer, method, [other], {})
-    return None
+def _handler(function: Any, kinds: Sequence[type], *more: Any) -> Any:
+    """Operators on a lazy array go to its methods, as in Python. All else is left as it was.
+
+    torch.compile has rules of its own for an object beside a tensor or a symbolic number. They swap the factors of
+    `K @ b`, and fail on `K < s`.
+    """
+    usual = _own_handler(function, kinds, *more)  # type: ignore[arg-type]
+    if len(kinds) != 2 or UserDefinedObjectVariable not in kinds or function not in _METHODS:
+        return usual
+
+    def handle(tracer: Any, args: Any, kwargs: Any) -> Any:
+        for own, other, kind, method in zip(args, args[::-1], kinds, _METHODS[function], strict=True):
+            if kind is UserDefinedObjectVariable and isinstance(own.value, LazyArray):
+                return own.call_method(tracer, method, [other], {})
+        return usual(tracer, args, kwargs)
+
+    return handle
 
 
-for _name in ("call_matmul", "call_imatmul"):
-    if not hasattr(BuiltinVariable, _name):
-        setattr(BuiltinVariable, _name, _product_without_tensors)
+BuiltinVariable._make_handler = staticmethod(_handler)  # type: ignore[method-assign, assignment]
+BuiltinVariable.call_function_handler_cache.clear()

@@ -7,7 +7,7 @@ from typing import Any, Final
 import torch
 
 from kernfold.frameworks.dynamo import hand_over, never_compiled
-from kernfold.frameworks.torch_op import LIBRARY, TRANSFORMS_KEY, is_traced
+from kernfold.frameworks.torch_op import LIBRARY, TRANSFORMS_KEY, is_traced, keep_out_of_cache
 from kernfold.lazy.traced import storage
 from kernfold.lazy.traced.program import LAZY, Program, replayed, substituted
 from kernfold.runtime.settings import Settings, Using
@@ -18,8 +18,9 @@ _UNSET: Final = Settings(None, None, None)  # type: ignore[arg-type]
 
 def _tensor_or_none(value: Any) -> torch.Tensor | None:
     if not isinstance(value, (torch.Tensor, *LAZY)):
-        raise TypeError(
-            f"A traced reduction must give tensors, not a {type(value).__name__}. Build the formula from tensors."
+        # Of this kind, so that torch.compile may break the graph.
+        raise NotImplementedError(
+            f"A traced call must give tensors, not a {type(value).__name__}. Build the formula from tensors."
         )
     return value if isinstance(value, torch.Tensor) else None
 
@@ -27,9 +28,9 @@ def _tensor_or_none(value: Any) -> torch.Tensor | None:
 def _outcome(program: Program, given: Any = None) -> Any:
     """A tensor, None for what stays lazy, or a tuple of those."""
     if not is_traced():
-        return substituted(replayed(program, given), _tensor_or_none)
+        return substituted(replayed(program, given)[-1], _tensor_or_none)
     with Using(_UNSET):
-        outcome = substituted(replayed(program, given), _tensor_or_none)
+        outcome = substituted(replayed(program, given)[-1], _tensor_or_none)
     _forget_lengths(_flat(outcome))
     return outcome
 
@@ -40,6 +41,7 @@ def _flat(outcome: Any) -> list[Any]:
 
 @never_compiled
 def _replay(text: str, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+    keep_out_of_cache()
     stored = storage.read(text)
     if (len(tensors), len(sizes)) != stored[1:]:
         raise ValueError(

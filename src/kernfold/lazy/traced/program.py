@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Final
 
 import torch
@@ -18,33 +19,36 @@ from kernfold.runtime.settings import Using, changed
 Instruction = tuple[str, Sequence[Any], Mapping[str, Any], Sequence[int], Mapping[str, Any]]
 Program = Sequence[Instruction]
 
-_BINARY: Final = {
+BINARY: Final = {
     **{name: getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
     **{name: getattr(operator, f"__{name}__") for name in ("lshift", "rshift", "and", "or", "xor", "matmul")},
 }
 _OTHERS: Final = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "getitem")
 OPERATORS: Final[dict[str, Callable[..., Any]]] = {
-    **{f"__{name}__": function for name, function in _BINARY.items()},
-    **{f"__r{name}__": lambda right, left, f=function: f(left, right) for name, function in _BINARY.items()},
+    **{f"__{name}__": function for name, function in BINARY.items()},
+    **{f"__r{name}__": lambda right, left, f=function: f(left, right) for name, function in BINARY.items()},
     **{f"__{name}__": getattr(operator, name) for name in _OTHERS},
     "__divmod__": divmod,
 }
 _MEMBERS: Final = {name: getattr(cls, name) for cls in (PairSet, LazyArray) for name in dir(cls) if name[0] != "_"}
 PROPERTIES: Final = frozenset(name for name, member in _MEMBERS.items() if isinstance(member, property))
 METHODS: Final = frozenset(_MEMBERS.keys() - PROPERTIES) | OPERATORS.keys()
+SETTINGS: Final = ("prune", "rtol", "precision", "no_grad")
 LAZY: Final = (LazyArray, PairSet, Operator)
 
 
-def _blank(lazy: Any) -> torch.Tensor:
-    """A tensor of the same shape, dtype and device, in no memory."""
+def _blank(lazy: Any) -> Any:
+    """A tensor of the same shape, dtype and device, in no memory. A set without a shape stays as it is."""
     if isinstance(lazy, PairSet):
-        if lazy.shape is None:
-            raise ValueError("This pair set has no shape of its own. Build it with shape=(M, N).")
-        return torch.empty(()).expand(lazy.shape)
+        return lazy if lazy.shape is None else torch.empty(()).expand(lazy.shape)
     place, dtype = (lazy.place, lazy.dtype_name) if isinstance(lazy, Operator) else (lazy._term.place, lazy._term.dtype)
     return (
         (place.empty((), dtype) if place else torch.empty((), dtype=getattr(torch, dtype))).zero_().expand(lazy.shape)
     )
+
+
+def _as_long_as(lazy: Any) -> Any:
+    return lazy.indices()[0] if isinstance(lazy, PairSet) else _blank(lazy)
 
 
 def _has_lazy(values: Any) -> bool:
@@ -62,6 +66,7 @@ def _overridden(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> A
 
 _OWN: Final[dict[str, Callable[..., Any]]] = {
     "blank": _blank,
+    "as_long_as": _as_long_as,
     "input": lambda value: value,
     "together": lambda *values: values,
 }
@@ -92,8 +97,12 @@ def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
     return replace(value)
 
 
-def replayed(program: Program, given: Mapping[str, Sequence[Any]] | None = None) -> Any:
-    """The result of the last instruction. An argument {kind: k} stands for `given[kind][k]`."""
+def _fixed(name: str, value: Any) -> Any:
+    return float(value) if name == "rtol" and isinstance(value, torch.SymFloat) else value
+
+
+def replayed(program: Program, given: Mapping[str, Sequence[Any]] | None = None) -> list[Any]:
+    """The result of each instruction. An argument {kind: k} stands for `given[kind][k]`."""
     results: list[Any] = []
     known: dict[str, Sequence[Any]] = dict(given or {})
 
@@ -111,10 +120,15 @@ def replayed(program: Program, given: Mapping[str, Sequence[Any]] | None = None)
     try:
         for name, args, kwargs, uses, settings in program:
             known["use"] = [results[position] for position in uses]
-            named = {key: substituted(value, resolved) for key, value in kwargs.items()}
-            chosen = (resolved(settings.get(option)) for option in ("prune", "rtol", "precision"))
-            with Using(changed(*chosen)):
+            named, chosen = (
+                {key: _fixed(key, substituted(value, resolved)) for key, value in each.items()}
+                for each in (kwargs, settings)
+            )
+            with (
+                Using(changed(*map(chosen.get, SETTINGS[:3]))),
+                torch.no_grad() if chosen.get("no_grad") else nullcontext(),
+            ):
                 results.append(called(name, substituted(args, resolved), named))
     finally:
         ACTIVITY.reset(token)
-    return results[-1]
+    return results

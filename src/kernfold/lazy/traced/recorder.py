@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NoReturn
 
+import numpy as np
 import torch
 
 from kernfold.frameworks.dynamo import hand_over, never_compiled
@@ -39,12 +40,6 @@ _GIVE_TWO: Final = frozenset({"kmin", "kmax", "topk", "slogdet", "indices", "__d
 _NEED_VALUES: Final = frozenset(
     f"linalg.{name}" for name in ("solve", "lstsq", "logdet", "eigsh", "preconditioner", "from_function")
 )
-# The names under which torch.compile hands over an operator between a tensor and a recorded array.
-_AS_OPERATORS: Final = (
-    {name: f".{name}" for name in OPERATORS}
-    | {name: f".__{name}__" for name in ("matmul", "truediv", "floordiv", "mod", "lshift", "rshift")}
-    | {"and_": ".__and__", "or_": ".__or__", "xor": ".__xor__", "__rdiv__": ".__rtruediv__"}
-)
 
 _scopes: Final[list[Mapping[str, Any]]] = []
 
@@ -76,12 +71,20 @@ def _refuse(reason: str) -> NoReturn:
     raise NotImplementedError(reason)
 
 
+def _is_numpy_input(value: Any) -> bool:
+    return torch.compiler.is_dynamo_compiling() and isinstance(value, np.ndarray) and value.ndim > 0
+
+
 class Step:
     """One call. `uses` are the steps whose results are among its arguments."""
 
     def __init__(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.name, self.settings = name, _scopes[-1] if _scopes else {}
+        if _is_freezing() and not torch.is_grad_enabled():
+            self.settings = {**self.settings, "no_grad": True}
         self.uses: list[Step] = []
+        # Its result, once that has been needed outside a trace.
+        self.built: Any = None
         self.args = tuple([self._noted(each) for each in args])
         self.kwargs = {key: self._noted(each) for key, each in kwargs.items()}
 
@@ -96,7 +99,10 @@ class Step:
         if isinstance(value, Recorded) and value._step is not None:
             step = value._step
         elif isinstance(value, PairSet):
-            step = Step(*value._as_call(), {})
+            name, args = value._as_call()
+            step = Step(name, [torch.from_numpy(each) if _is_numpy_input(each) else each for each in args], {})
+        elif _is_numpy_input(value):
+            _refuse("torch.compile would treat this NumPy array as a tensor, whose rules differ. Pass a tensor.")
         elif isinstance(value, LAZY):
             _refuse("A lazy array was built outside the function that is being traced. Build it within, from tensors.")
         else:
@@ -104,20 +110,39 @@ class Step:
         self.uses.append(step)
         return {"use": len(self.uses) - 1}
 
-    def program(self) -> Program:
+    def _needed(self, is_done: Callable[[Step], bool]) -> dict[Step, int]:
+        """The positions of this step and those before it, as far back as those that are done."""
         positions: dict[Step, int] = {}
-        program: list[Instruction] = []
         pending = [self]
         while pending:
             top = pending[-1]
             if top in positions:
                 pending.pop()
-            elif missing := [step for step in top.uses if step not in positions]:
+            elif missing := [step for step in top.uses if step not in positions and not is_done(top)]:
                 pending += missing
             else:
-                positions[top] = len(program)
-                program.append((top.name, top.args, top.kwargs, [positions[step] for step in top.uses], top.settings))
-        return program
+                positions[top] = len(positions)
+        return positions
+
+    def _instruction(self, positions: Mapping[Step, int]) -> Instruction:
+        return self.name, self.args, self.kwargs, [positions[step] for step in self.uses], self.settings
+
+    def program(self) -> Program:
+        positions = self._needed(lambda step: False)
+        return [step._instruction(positions) for step in positions]
+
+    def value(self) -> Any:
+        """Each step runs once, so that two arrays on one pair set get the same set."""
+        if self.built is None:
+            positions = self._needed(lambda step: step.built is not None)
+            program: Program = [
+                step._instruction(positions) if step.built is None else ("input", [{"built": at}], {}, [], {})
+                for step, at in positions.items()
+            ]
+            results = replayed(program, {"built": [step.built for step in positions]})
+            for step, result in zip(positions, results, strict=True):
+                step.built = result
+        return self.built
 
 
 def _item(step: Step, position: int) -> Step:
@@ -142,12 +167,37 @@ def _expected(step: Step) -> Any:
     return (None, None) if name in _GIVE_TWO else None
 
 
+def _pair_set(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recorded:
+    """Of copies, since it is built only at a reduction. Its shift reads the cell itself, as outside a trace."""
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def copied(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        for original, copy in copies:
+            if original is value:
+                return copy
+        copies.append((value, value.detach().clone()))
+        return copies[-1][1]
+
+    named = {key: substituted(value, copied) for key, value in kwargs.items()}
+    pairs = Recorded(Step(name, substituted(args, copied), named))
+    cell = args[3] if name == "pairs.within" and len(args) > 3 else kwargs.get("cell")
+    return Recorded(Step("pairs.with_cell", (pairs, cell), {})) if isinstance(cell, torch.Tensor) else pairs
+
+
 def record(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if torch.compiler.is_dynamo_compiling():
         from kernfold.lazy.traced import compiled  # noqa: F401
+    if name == ".size" and _is_freezing():
+        return lambda dim=None: args[0].shape if dim is None else args[0].shape[dim]
     if name in _FACTS and not _is_freezing():
-        member = getattr(record("blank", args[:1], {}), name[1:])
+        if isinstance(blank := record("blank", args[:1], {}), Recorded):
+            return None
+        member = getattr(blank, name[1:])
         return member if name[1:] in PROPERTIES else member(*args[1:], **kwargs)
+    if name.startswith("pairs.") and not _is_freezing():
+        return _pair_set(name, args, kwargs)
     if name in _NEED_VALUES and (torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()):
         _refuse(f"kf.{name} cannot be a part of a compiled or exported graph. Call it outside, or allow graph breaks.")
     step = Step(name, args, kwargs)
@@ -168,12 +218,10 @@ class Recorded(LazyArray):
     def __init__(self, step: Step | Term) -> None:
         """A term comes from a method of the base class that was called through that class."""
         self._step = step if isinstance(step, Step) else None
-        self._built: Any = None if isinstance(step, Step) else LazyArray(step)
+        self._lazy = None if isinstance(step, Step) else LazyArray(step)
 
     def _value(self) -> Any:
-        if self._built is None and self._step is not None:
-            self._built = replayed(self._step.program())
-        return self._built
+        return self._lazy if self._step is None else self._step.value()
 
     @property
     def _term(self) -> Any:  # type: ignore[override]
@@ -183,26 +231,21 @@ class Recorded(LazyArray):
     def _pairs(self) -> Any:
         return getattr(self._value(), "_pairs", None)
 
-    @classmethod
-    @never_compiled
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        name = f"{function.__name__}"
-        if is_recording() and name in _AS_OPERATORS and len(args) == 2 and not kwargs:
-            return record(_AS_OPERATORS[name], args, {})
-        return LazyArray.__torch_function__(function, types, args, kwargs)
-
     def __len__(self) -> int:
-        if _is_freezing():
-            raise TypeError("A frozen function serves any size, so len() has no answer in it. Use .shape[0].")
-        return self.shape[0] if is_recording() else len(self._value())
+        if not is_recording():
+            return len(self._value())
+        if not torch.compiler.is_dynamo_compiling() and (_is_freezing() or torch._C._is_tracing()):
+            raise TypeError(
+                "len() would fix one size in a graph that serves any. Use .shape[0], for a set of .indices()[0]."
+            )
+        length: int = record("as_long_as", (self,), {}).shape[0]
+        return length
 
     def __bool__(self) -> NoReturn:
         raise TypeError("A recorded array has no truth value. Select with kf.where.")
 
     def __iter__(self) -> NoReturn:
-        raise TypeError("Cannot iterate over a recorded array. Index it.")
+        raise TypeError("Cannot unpack or iterate over a recorded value, whose length is not known. Index it.")
 
     def __repr__(self) -> str:
         return "LazyArray(recorded)" if is_recording() else repr(self._value())

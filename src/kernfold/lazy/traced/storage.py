@@ -11,11 +11,10 @@ import torch
 from kernfold.formula.dtypes import WORKING
 from kernfold.frameworks.torch_op import as_tensor
 from kernfold.lazy.terms import dtype_name
-from kernfold.lazy.traced.program import Instruction, Program, is_known
+from kernfold.lazy.traced.program import SETTINGS, Instruction, Program, is_known
 
 VERSION: Final = 1
 
-_SETTINGS: Final = frozenset({"prune", "rtol", "precision"})
 _DEEPEST: Final = 64
 
 
@@ -121,7 +120,7 @@ def _instruction(call: Any, position: int, counts: Mapping[str, int]) -> Instruc
     name, args, kwargs, uses, settings = call
     _require(is_known(name) and name != "pairs.held", f"it calls {name!r:.40}, which kernfold does not have")
     _require(all(_is_below(use, position) for use in uses), "a call uses a result that does not come before it")
-    _require(settings.keys() <= _SETTINGS, "a call has an unknown setting")
+    _require(settings.keys() <= set(SETTINGS), "a call has an unknown setting")
     counts = {**counts, "use": len(uses)}
     args = _value(args, counts)
     _require(name[0] != "." or (args and isinstance(args[0], dict)), "a method is called on a constant")

@@ -237,8 +237,11 @@ class Pruner:
             call.new("counts", 4 * self._probed)
             gate = call.new("gate", 4)
             call.run(self._program(call, Role.PROBE))
-            launch.visit_all(arguments, memory, gate)
-        elif is_free:
+            with launch.aside(memory) as call.memory:
+                launch.visit_all(arguments, memory, gate)
+                self._fold(call, self._order(call, settings, operands))
+            return
+        if is_free:
             estimate = memo.estimate if memo and memo.estimate is not None else self._estimate(call)
             if memo:
                 memo.estimate = estimate
