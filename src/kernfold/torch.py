@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernfold.frameworks.dynamo import methods_never_traced, never_traced
+from kernfold.frameworks.dynamo import hand_over, methods_never_traced, never_traced
 from kernfold.lazy.traced import storage
 from kernfold.lazy.traced.entries import ACTIVITY
 from kernfold.lazy.traced.recorder import Recorded, Step
@@ -82,4 +82,8 @@ def freeze(function: Callable[..., Any]) -> torch.nn.Module:
 def outside_graphs(*targets: Any) -> None:
     """Make torch.compile run these functions, and the methods of these classes, eagerly. It loads no compiler."""
     for target in targets:
-        methods_never_traced(target if isinstance(target, type) else type("", (), {"function": never_traced(target)}))
+        if isinstance(target, type):
+            methods_never_traced(target)
+        else:
+            never_traced(target)
+    hand_over()

@@ -28,9 +28,11 @@ from kernfold.formula.dtypes import (
 )
 from kernfold.formula.node import COL, COMPARISONS, PAIR, ROW, Shape
 from kernfold.formula.ops import OPS, Takes
-from kernfold.frameworks.guests import guest_array
 from kernfold.frameworks.numpy import NUMPY
-from kernfold.frameworks.place import ArrayInfo, Place, unsupported_dtype
+from kernfold.frameworks.place import ArrayInfo, Place
+from kernfold.lazy.inputs import as_array as as_array
+from kernfold.lazy.inputs import dtype_name as dtype_name
+from kernfold.lazy.inputs import shared_place as shared_place
 from kernfold.lazy.layout import Layout, broadcast_layouts, broadcast_pairs, plain_layout, points_layout, whole_number
 from kernfold.lazy.restriction import check_fit, shared_pairs
 from kernfold.lazy.stand_in import revealed
@@ -201,22 +203,6 @@ def is_tracked(term: Term) -> bool:
     return any(place.is_tracked(each.held) for each in walk(term, "detach") if each.step[0] == "array")
 
 
-def as_array(value: Any, place: Place | None = None, float_dtype: str = FLOAT64) -> tuple[Any, ArrayInfo]:
-    info = frameworks.inspect(value)
-    if info is None and isinstance(value, list | tuple):
-        place = place or NUMPY
-        value = place.from_list(value, real_of(float_dtype) if float_dtype in INEXACT else place.default_float())
-        info = frameworks.inspect(value)
-    if info is None and (info := frameworks.inspect(value := revealed(value))) is None:
-        if (guest := guest_array(value)) is None:
-            raise TypeError(
-                f"Cannot take a {type(value).__name__} here. Pass an array of NumPy, torch, JAX or CuPy, another that "
-                "has DLPack, a data frame or a list."
-            )
-        return as_array(guest)
-    return value, info
-
-
 def stored_term(array: Any, layout: Layout) -> Term:
     """An array of the size of `layout`, such as the result of a reduction."""
     return array_term(*as_array(np.asarray(array) if isinstance(array, np.generic) else array), layout)
@@ -239,19 +225,6 @@ def iota(length: int, trailing: int) -> Term:
     """0, 1, 2, ... along the last of `trailing` trailing axes."""
     value = (1,) * (trailing - 1) + (length,)
     return Term(("iota", INT64, value), (), _ANY_LAYOUT.with_value(value), INT64, None)
-
-
-def shared_place(first: Place | None, second: Place | None, a: Shape, b: Shape) -> Place | None:
-    if first is second or second is None:
-        return first
-    if first is None:
-        return second
-    if first.framework != second.framework:
-        way = "torch.as_tensor" if "torch" in (first.framework, second.framework) else "the other's asarray"
-        remedy = f"Convert one of them, for instance with {way}."
-    else:
-        remedy = "Move them to one device with .to(device)."
-    raise ValueError(f"Cannot mix an array of shape {a} ({first}) with one of shape {b} ({second}). {remedy}")
 
 
 def _has_default_float(term: Term) -> bool:
@@ -444,16 +417,6 @@ def power(base: Term, exponent: Any) -> Term:
         if dtype not in INEXACT and exponent < 0:
             raise ValueError(f"Cannot raise integers to the power {exponent}. Write it as {float(exponent)}.")
     return Term(("fixed_power", dtype, float(exponent)), (base,), base.layout, dtype, base.place)
-
-
-def dtype_name(dtype: Any) -> str:
-    """The name of a NumPy or torch dtype, or of one given as a string or a Python type."""
-    is_torch = type(dtype).__module__ == "torch"
-    is_name = isinstance(dtype, str) and dtype in WORKING
-    name = str(dtype).removeprefix("torch.") if is_torch or is_name else np.dtype(dtype).name
-    if name not in WORKING:
-        raise unsupported_dtype(name)
-    return name
 
 
 def converted(term: Term, dtype: str) -> Term:
