@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import os
+import statistics
 import sys
 
 import numpy as np
@@ -61,29 +62,53 @@ def references(arrays):
     return values.detach().numpy(), torch.autograd.grad(values.sum(), x)[0].numpy()
 
 
+def jax_over_torch(arrays, device, calls):
+    """In turns, so that both meet the same machine. Each waits in its own way, after so many calls."""
+    import jax
+
+    tensors, own = (
+        [torch.tensor(each, device=device) for each in arrays],
+        jax.device_put(arrays, jax.devices(device)[0]),
+    )
+    function = jax.jit(product)
+    both = [
+        (lambda: [product(*tensors) for _ in range(calls)], device),
+        (lambda: [function(*own) for _ in range(calls)][-1].block_until_ready(), None),
+    ]
+    turns = [[median_seconds(call, waits_for, 0.3)[0] for call, waits_for in both] for _ in range(5)]
+    return statistics.median(ours / theirs for theirs, ours in turns)
+
+
+def points(size):
+    rng = np.random.default_rng(0)
+    return [rng.random((size, width), np.float32) for width in (3, 3, 1)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=SIZES)
     device = parser.parse_args().device
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    print(f"{hardware(device)}\n\n| N | from | product, ms | with gradients, ms |\n|--:|---|--:|--:|")
+    # Before torch.compile starts its worker processes.
+    single, queued = (jax_over_torch(points(SIZES[device][-1]), device, calls) for calls in (1, 10))
+    print(
+        f"{hardware(device)}\n\nAt N = {SIZES[device][-1]:,}, a call from JAX takes {single:.3f} times as long as one "
+        f"from torch (limit {LIMIT}), and ten in a row {queued:.3f} times.\n"
+    )
+    print("| N | from | product, ms | with gradients, ms |\n|--:|---|--:|--:|")
     for size in SIZES[device]:
-        rng = np.random.default_rng(0)
-        arrays = [rng.random((size, width), np.float32) for width in (3, 3, 1)]
-        calls = torch_calls([torch.tensor(each, device=device) for each in arrays]) | jax_calls(arrays, device)
+        arrays = points(size)
+        calls = jax_calls(arrays, device) | torch_calls([torch.tensor(each, device=device) for each in arrays])
         if device == "cuda" and importlib.util.find_spec("cupy"):
             calls |= cupy_calls(arrays)
-        times = {}
         for name, both in calls.items():
-            times[name] = []
+            cells = []
             for call, want in zip(filter(None, both), references(arrays), strict=False):
-                seconds, got = median_seconds(call, device)
+                seconds, got = median_seconds(call, None if "JAX" in name else device, 0.5)
                 np.testing.assert_allclose(got[:20].tolist(), want, atol=1e-5 * abs(want).max())
-                times[name].append(seconds)
-            print(f"| {size:,} | {name} | {' | '.join([*(f'{1e3 * each:.3g}' for each in times[name]), ''][:2])} |")
-    ratio = times["JAX, jit"][0] / times["torch"][0]
-    print(f"\nAt N = {size:,}, JAX takes {ratio:.2f} times as long as torch (limit {LIMIT}).")
-    sys.exit(ratio > LIMIT)
+                cells.append(f"{1e3 * seconds:.3g}")
+            print(f"| {size:,} | {name} | {' | '.join([*cells, ''][:2])} |")
+    sys.exit(single > LIMIT)
 
 
 if __name__ == "__main__":
