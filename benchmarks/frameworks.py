@@ -66,15 +66,18 @@ def jax_over_torch(arrays, device, calls):
     """In turns, so that both meet the same machine. Each waits in its own way, after so many calls."""
     import jax
 
-    tensors, own = (
-        [torch.tensor(each, device=device) for each in arrays],
-        jax.device_put(arrays, jax.devices(device)[0]),
-    )
+    tensors = [torch.tensor(each, device=device) for each in arrays]
+    own = jax.device_put(arrays, jax.devices(device)[0])
     function = jax.jit(product)
-    both = [
-        (lambda: [product(*tensors) for _ in range(calls)], device),
-        (lambda: [function(*own) for _ in range(calls)][-1].block_until_ready(), None),
-    ]
+
+    def from_torch():
+        return [product(*tensors) for _ in range(calls)]
+
+    def from_jax():
+        results = [function(*own) for _ in range(calls)]
+        return results[-1].block_until_ready()
+
+    both = [(from_torch, device), (from_jax, None)]
     turns = [[median_seconds(call, waits_for, 0.3)[0] for call, waits_for in both] for _ in range(5)]
     return statistics.median(ours / theirs for theirs, ours in turns)
 
