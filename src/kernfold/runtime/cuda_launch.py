@@ -223,7 +223,7 @@ class CudaLaunch(Launch):
 
     @contextmanager
     def aside(self, memory: Memory) -> Iterator[Memory]:
-        """Twenty kernels that find their gate shut would add 70 microseconds to the end of a call."""
+        """Kernels that find their gate shut would otherwise delay the end of a call."""
         if memory.may_wait:
             # A captured graph starts them at less cost.
             yield memory
