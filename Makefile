@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-pruning bench-solves bench-cores bench-frameworks
+.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-pruning bench-solves bench-cores bench-frameworks bench-ops
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 .PRECIOUS: .venv-%/ready
@@ -35,6 +35,9 @@ bench-pruning: .venv-bench/ready
 
 bench-cores: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/tensor_cores.py $(ARGS)
+
+bench-ops: .venv-bench/ready
+	.venv-bench/bin/python benchmarks/ready_made.py $(ARGS)
 
 bench-pairs: .venv-test/ready
 	.venv-test/bin/python benchmarks/pair_sets.py $(ARGS)

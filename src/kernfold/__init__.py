@@ -47,10 +47,11 @@ __all__ = [
 __all__ += _elementwise.__all__
 __all__ += _functions.__all__
 
-# Hidden from type checkers, which would take any misspelt name for an attribute.
-if not _TYPE_CHECKING:
-
+if _TYPE_CHECKING:
+    from kernfold import ops as ops
+else:
+    # Hidden from type checkers, which would take any misspelt name for an attribute.
     def __getattr__(name: str) -> object:
-        if name in ("keops", "torch"):
+        if name in ("keops", "ops", "torch"):
             return _importlib.import_module(f"kernfold.{name}")
         raise AttributeError(f"module 'kernfold' has no attribute {name!r}")
