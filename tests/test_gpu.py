@@ -223,6 +223,16 @@ def test_the_passes_of_a_gradient_compile_side_by_side(gpu, monkeypatch):
     assert len(met) == 2
 
 
+def test_a_gradient_at_new_sizes_starts_no_thread_for_kernels_that_it_has(gpu, monkeypatch):
+    def check(rows, cols):
+        x, y = clouds(rows, cols, 5, device=gpu, grad=True)
+        assert_same_derivatives(lazy_sqdist(x, y).sin().sum(1), dense_sqdist(x, y).sin().sum(1), [x, y])
+
+    check(31, 43)
+    monkeypatch.setattr("kernfold.runtime.launch.side_by_side", lambda *_: pytest.fail("it compiles again"))
+    check(30, 42)
+
+
 def _step(pairs, x, y, b):
     results = over_pairs(pairs, x, y, b)
     return [*results, *torch.autograd.grad(results[0].sum(), [x, y, b])]

@@ -108,11 +108,23 @@ def load_kernel(kernel: Kernel, gpu: int) -> Callable[[int, int, bytes], None]:
     return queue
 
 
-@lru_cache(maxsize=512)
-def _loaded(problem: Problem, schedule: Schedule, device: driver.Device) -> Loaded:
-    with _BUILDING:
-        program = build_program(problem, schedule, maths.LIBRARY)
-    return Loaded.of(side_by_side(lambda kernel: _compiled(kernel, device), program.kernels), program)
+class _Kernels:
+    """Those of one schedule. They are `loaded` at their first use."""
+
+    def __init__(self, problem: Problem, schedule: Schedule, device: driver.Device) -> None:
+        self._problem, self._schedule, self._device = problem, schedule, device
+        self.loaded: Loaded | None = None
+
+    def load(self) -> Loaded:
+        if self.loaded is None:
+            with _BUILDING:
+                program = build_program(self._problem, self._schedule, maths.LIBRARY)
+            kernels = side_by_side(lambda kernel: _compiled(kernel, self._device), program.kernels)
+            self.loaded = Loaded.of(kernels, program)
+        return self.loaded
+
+
+_kernels: Final = lru_cache(maxsize=512)(_Kernels)
 
 
 class _Buffer(NamedTuple):
@@ -195,7 +207,8 @@ class CudaLaunch(Launch):
             return other.uncompiled()
         if self._all_pairs or not self._has_rows or not isinstance(self.pruner(settings.current().prune), str):
             return []
-        return [self, *[each for _, first in self._preludes for each in first.uncompiled()]]
+        own = [] if _kernels(self.problem, self.plan.schedule, self._device).loaded else [self]
+        return [*own, *[each for _, first in self._preludes for each in first.uncompiled()]]
 
     def describe_device(self) -> str:
         return f"cuda:{self._gpu} ({self._device})"
@@ -204,7 +217,7 @@ class CudaLaunch(Launch):
         return generate(self.problem, schedule or self.plan.schedule)[1]
 
     def load(self, schedule: Schedule) -> Loaded:
-        return _loaded(self.problem, schedule, self._device)
+        return _kernels(self.problem, schedule, self._device).load()
 
     def read(self, address: int, count: int, dtype: str, memory: Memory) -> np.ndarray:
         found = np.empty(count, dtype)
