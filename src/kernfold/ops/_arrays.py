@@ -1,0 +1,120 @@
+"""The little that NumPy, torch, JAX and CuPy spell differently. torch.compile traces it, so it is plain Python."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+import kernfold as kf
+
+Array = Any
+
+
+def library(array: Array) -> str | None:
+    """None for what is not an array of one of the four."""
+    if hasattr(array, "is_cuda"):
+        return "torch"
+    if isinstance(array, np.ndarray):
+        return "NumPy"
+    if hasattr(array, "aval"):
+        return "JAX"
+    return "CuPy" if type(array).__module__.startswith("cupy") else None
+
+
+def namespace(array: Array) -> Any:
+    name = library(array)
+    if name == "torch":
+        import torch
+
+        return torch
+    if name == "JAX":
+        import jax.numpy
+
+        return jax.numpy
+    if name == "CuPy":
+        import cupy
+
+        return cupy
+    return np
+
+
+def as_array(value: Any, name: str) -> Array:
+    if library(value):
+        return value
+    if hasattr(value, "__dlpack__") or hasattr(value, "to_numpy"):
+        # kernfold knows how to read these.
+        return kf.rows(value, axis=0).dense()[:, 0]
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{name} must be a dense array of numbers, not a {type(value).__name__}.")
+    return array
+
+
+def dtype_name(array: Array) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    if array.dtype == dtype:
+        return array
+    return array.to(dtype) if library(array) == "torch" else array.astype(dtype)
+
+
+def beside(array: Array, like: Array) -> Array:
+    """As an array of the kind of `like`, on its device."""
+    if library(array) != library(like):
+        array = to_host(array).copy()
+    xp = namespace(like)
+    return xp.as_tensor(array, device=like.device) if library(like) == "torch" else xp.asarray(array)
+
+
+def arange(count: int, like: Array) -> Array:
+    xp = namespace(like)
+    return xp.arange(count, device=like.device) if library(like) == "torch" else xp.arange(count)
+
+
+def detached(array: Array) -> Array:
+    if library(array) == "JAX":
+        import jax
+
+        return jax.lax.stop_gradient(array)
+    return array.detach() if library(array) == "torch" else array
+
+
+def to_host(array: Array) -> np.ndarray:
+    """Without a copy, if it is there already."""
+    name = library(array)
+    return np.asarray(array.numpy(force=True) if name == "torch" else array.get() if name == "CuPy" else array)
+
+
+def is_on_host(array: Array) -> bool:
+    name = library(array)
+    if name == "JAX":
+        return all(device.platform == "cpu" for device in array.devices())
+    return name != "CuPy" and (name != "torch" or array.device.type == "cpu")
+
+
+def peek(array: Array, wait: bool = False) -> Any:
+    """The values as Python's, or None if they are only being traced, or lie on a GPU that we must not `wait` for."""
+    if library(array) == "torch" and namespace(array).compiler.is_compiling():
+        return None
+    try:
+        return array.tolist() if wait or is_on_host(array) else None
+    except (RuntimeError, TypeError):
+        # So torch's and JAX's transforms refuse.
+        return None
+
+
+def with_float64(like: Array) -> AbstractContextManager[Any]:
+    """A block in which arrays of this kind may have 64 bits."""
+    if library(like) != "JAX":
+        return nullcontext()
+    import jax
+
+    scope: AbstractContextManager[Any] = jax.enable_x64(True)
+    return scope
+
+
+def quietly(like: Array) -> AbstractContextManager[Any]:
+    """A block in which NumPy, like the others, gives infinities and NaN without a warning."""
+    return np.errstate(all="ignore") if library(like) == "NumPy" else nullcontext()
