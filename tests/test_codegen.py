@@ -18,13 +18,15 @@ from kernfold.backends.cpu import jit
 from kernfold.backends.cpu.target import CpuTarget, host_target
 from kernfold.backends.cuda import nvrtc, printer
 from kernfold.runtime import cpu_launch, cuda_launch
-from kernfold.runtime.routines import routine_kernel
 from kernfold.schedule.body import body_of
-from kernfold.schedule.neighbours import Search, Words
+from kernfold.schedule.cell_list.binning import Binning, Lining, Space
+from kernfold.schedule.cell_list.grid import Gridding
+from kernfold.schedule.cell_list.search import Search
 from kernfold.schedule.plan import Multiprocessors, Role, choose_plan, gpu_schedules, tensor_cores
 from kernfold.schedule.plan.gpu import core_obstacle
 from kernfold.schedule.plan.pair_sets import gpu_list_schedule, gpu_range_schedules
 from kernfold.schedule.plan.pruning import pruning_plan
+from kernfold.schedule.routines import routine_kernel
 
 H100 = Multiprocessors(132)
 ARCHITECTURES = (75, 80, 90)
@@ -191,12 +193,13 @@ def test_cuda_compiles_every_reduction_on_every_form_of_pair_set(name, case, lau
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("search", [Search(5, 3, False, False, False, True), Search(3, 3, True, True, True, False)])
-@pytest.mark.parametrize("written_dtype", [None, "int32"])
-def test_cuda_compiles_the_neighbour_search(search, written_dtype):
-    kernel = routine_kernel(search._replace(written_dtype=written_dtype), len(Words._fields), lanes=1)
-    for architecture in ARCHITECTURES:
-        assert nvrtc.compile_cubin(printer.print_module([kernel]), architecture).startswith(b"\x7fELF")
+@pytest.mark.parametrize("space", [Space(5, False), Space(3, True, True, True, True)])
+def test_cuda_compiles_the_neighbour_search(space):
+    searches = [Search(space, not space.kinds, 1 + space.kinds, written) for written in (None, "int32")]
+    for routine in [Gridding(space.axes, "float32"), Binning(space, "float32", "int32"), Lining(space), *searches]:
+        source = printer.print_module([routine_kernel(routine, lanes=1)])
+        for architecture in ARCHITECTURES:
+            assert nvrtc.compile_cubin(source, architecture).startswith(b"\x7fELF")
 
 
 def test_wide_messages_are_loaded_a_vector_at_a_time_too(launches):

@@ -10,7 +10,7 @@ from scipy.spatial import cKDTree
 from support import NAN, as_numpy, assert_close, assert_same_derivatives, exact, random
 
 import kernfold as kf
-from kernfold.sparse import within
+from kernfold.sparse.tools import Words
 
 TRICLINIC = torch.tensor([[2.0, 0.1, -0.2], [0.9, 1.7, 0.3], [-0.6, 0.5, 2.4]], dtype=torch.float64)
 
@@ -67,14 +67,14 @@ def test_squares_stay_in_range(scale, device):
 
 @pytest.mark.parametrize(("radius", "cell"), [(0.01, None), (0, None), (0.01, np.eye(3) * 1e6)])
 def test_an_outlier_or_a_huge_cell_leaves_the_points_in_different_bins(radius, cell, device, monkeypatch):
-    fullest, grouped = [], within._sorted
+    fullest, keep = [], Words.keep
 
-    def recording(*args):
-        found = grouped(*args)
-        fullest.append(np.diff(as_numpy(found.starts)).max())
-        return found
+    def recording(words, **tables):
+        if "starts" in tables:
+            fullest.append(np.diff(as_numpy(tables["starts"])).max())
+        keep(words, **tables)
 
-    monkeypatch.setattr(within, "_sorted", recording)
+    monkeypatch.setattr(Words, "keep", recording)
     x = random(5000, 3, device=device)
     x[0] = 1e15 if radius and cell is None else 1e7
     kf.pairs.within(x, x, radius, cell)

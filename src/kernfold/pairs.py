@@ -21,16 +21,17 @@ from kernfold.lazy.deferred_pairs import deferrable
 from kernfold.lazy.layout import whole_number
 from kernfold.lazy.pair_set import PairSet, as_size
 from kernfold.lazy.traced.entries import recordable
+from kernfold.schedule.cell_list.binning import MOST_AXES
 from kernfold.sparse.band import Band
 from kernfold.sparse.blocks import Blocks
+from kernfold.sparse.cell_list import Cloud, Lattice
 from kernfold.sparse.deferred import Deferred, Recipe, Traits
 from kernfold.sparse.edges import checked_edges
-from kernfold.sparse.grid import MOST_AXES
 from kernfold.sparse.segments import Segments
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tokens import source_of
 from kernfold.sparse.tools import HOST, Table, Tools
-from kernfold.sparse.within import Cloud, Lattice, Within
+from kernfold.sparse.within import Within
 
 __all__ = ["PairSet", "band", "blocks", "edges", "from_edge_index", "from_sparse", "segments", "within"]
 
@@ -250,17 +251,19 @@ def _lattice(cell: Any, pbc: Any, x: _Given, is_labelled: bool) -> Lattice:
             f"For x of shape {x.shape} the cell must have the shape ({width}, {width}), with its vectors as rows, or "
             f"one such for each batch label, not {given.shape}. For a box, pass the diagonal matrix of its lengths."
         )
-    cells = given.at(tools).reshape(-1, width, width)
     axes = _Given.of(np.asarray(True if pbc is None else pbc) if np.isscalar(pbc) or pbc is None else pbc)
-    if len(cells) == 1 and len(axes.shape) == 2 and axes.shape[0]:
-        cells = tools.xp.broadcast_to(cells, (axes.shape[0], width, width))
-    if len(cells) > 1 and not is_labelled:
-        raise ValueError(f"There are {len(cells)} cells. Pass batch_x, to say which is that of each point.")
-    if axes.shape not in ((), (width,), (len(cells), width)) or axes.dtype not in (BOOL, *INTEGER_RANGE):
+    count = math.prod(given.shape[:-2])
+    if count == 1 and len(axes.shape) == 2 and axes.shape[0]:
+        count = axes.shape[0]
+    if count > 1 and not is_labelled:
+        raise ValueError(f"There are {count} cells. Pass batch_x, to say which is that of each point.")
+    if axes.shape not in ((), (width,), (count, width)) or axes.dtype not in (BOOL, *INTEGER_RANGE):
         raise ValueError(
             f"pbc must be one boolean, or one for each of {width} axes, not {axes.dtype} of shape {axes.shape}."
         )
-    return Lattice(cells, tools.xp.broadcast_to(axes.at(tools) != 0, (len(cells), width)))
+    if not axes.shape:
+        axes = axes._replace(table=axes.place.tools.xp.broadcast_to(axes.table, (width,)))
+    return Lattice(given.at(tools), axes.at(tools), count)
 
 
 def _cell_beside(cell: Any, x: _Given) -> Array:

@@ -79,6 +79,9 @@ class TorchTools(Tools):
         keys, order = _sorted(keys, bound)
         return order, torch.searchsorted(keys, torch.arange(bound + 1, dtype=keys.dtype, device=self.device))
 
+    def middle(self, table: Table) -> Table:
+        return table.sort(0).values[len(table) // 2]
+
     def repeated(self, values: Table, counts: Table, total: int) -> Table:
         return values.repeat_interleave(counts, output_size=total)
 

@@ -1,22 +1,26 @@
 """The second half of a counting sort, for the CPU. It is one item, since each key moves the cursor for the next."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from kernfold.formula.dtypes import INT64
 from kernfold.schedule.ir import Value
+from kernfold.schedule.routines import INTEGERS, entry, put
 
 
-class Placement(NamedTuple):
-    """Its arguments: the number of keys, the keys, the first place of each key, and the order to write."""
+@dataclass(frozen=True)
+class Placement:
+    """`cursors` start as the first place of each key."""
 
     key_dtype: str
     order_dtype: str
 
-    def emit(self, position: Value, first_word: int, lanes: int) -> None:
-        b, dtypes = position.builder, (INT64, f"*{self.key_dtype}", f"*{INT64}", f"*{self.order_dtype}")
-        count, keys, cursors, order = (b.argument(word, dtype) for word, dtype in enumerate(dtypes, first_word))
-        for number in b.loop(0, count):
-            cursor = cursors.advance(keys.advance(number).load())
+    def words(self) -> dict[str, str]:
+        return {"count": INT64, "keys": f"*{self.key_dtype}", "cursors": INTEGERS, "order": f"*{self.order_dtype}"}
+
+    def emit(self, item: Value, words: Any, lanes: int) -> None:
+        for number in item.builder.loop(0, words.count):
+            cursor = words.cursors.advance(entry(words.keys, number))
             place = cursor.load()
             cursor.store(0, place + 1)
-            order.advance(place).store(0, number.cast(self.order_dtype))
+            put(words.order, place, number)

@@ -3,7 +3,7 @@
 from kernfold.formula.dtypes import INT64, index_dtype
 from kernfold.sparse.lists import Lists
 from kernfold.sparse.source import ListSource, Needs, Size
-from kernfold.sparse.tools import Checks, Table, Tools
+from kernfold.sparse.tools import Table, Tools
 
 
 class Edges(ListSource):
@@ -31,7 +31,7 @@ def checked_edges(tools: Tools, rows: Table, cols: Table, shape: Size | None) ->
     with tools.working():
         rows, cols = tools.cast(rows, INT64), tools.cast(cols, INT64)
         measures = (measure for each in (rows, cols) for measure in (each.min(), each.max(), tools.most_repeats(each)))
-        found = Checks(tools).read(*measures) if len(rows) else [0, -1, 0] * 2
+        found = tools.read(*measures) if len(rows) else [0, -1, 0] * 2
         (lowest, highest, longest), sides = (found[at::3] for at in range(3)), ("row", "column")
         for side, low, high, length in zip(sides, lowest, highest, shape or (None, None), strict=True):
             if low < 0 or (length is not None and high >= length):

@@ -6,9 +6,10 @@ from typing import Any, Final
 
 import numpy as np
 
-from kernfold.formula.dtypes import INT64, index_dtype
+from kernfold.formula.dtypes import INT64, ITEMSIZE, index_dtype
 from kernfold.runtime.routines import run_routine
 from kernfold.schedule.counting_sort import Placement
+from kernfold.schedule.routines import Routine
 
 # An array of some `Tools`.
 Table = Any
@@ -39,6 +40,10 @@ class Tools:
 
     def download(self, table: Table) -> np.ndarray:
         return np.asarray(table)
+
+    def read(self, *numbers: Table) -> list[int]:
+        """Integers without axes, with one wait for all."""
+        return list(self.download(self.xp.stack([self.cast(each, INT64) for each in numbers])).tolist())
 
     def taken(self, table: Table, home: "Tools") -> Table:
         return table if home is self else self.upload(home.download(table))
@@ -82,10 +87,14 @@ class Tools:
         offsets = self.totals_before(np.bincount(keys, minlength=bound))
         if len(keys) < _FEWEST_COUNTED:
             return np.argsort(keys, kind="stable"), offsets
-        tables = np.ascontiguousarray(keys), offsets.copy(), np.empty(len(keys), index_dtype(len(keys)))
-        placement = Placement(keys.dtype.name, tables[2].dtype.name)
-        run_routine(placement, 1, len(keys), [len(keys), *map(self.address, tables)], tables, None, 0)
-        return tables[2], offsets
+        words, order = Words(self, count=len(keys)), np.empty(len(keys), index_dtype(len(keys)))
+        words.keep(keys=np.ascontiguousarray(keys), cursors=offsets.copy(), order=order)
+        words.run(Placement(keys.dtype.name, order.dtype.name), 1, len(keys))
+        return order, offsets
+
+    def middle(self, table: Table) -> Table:
+        """A median of each column."""
+        return np.sort(table, 0)[len(table) // 2]
 
     def totals_before(self, counts: Table) -> Table:
         """With the total of all at the end."""
@@ -106,30 +115,29 @@ class Tools:
 HOST: Final = Tools()
 
 
-class Checks:
-    """Conditions on the arrays of a constructor. On a GPU they are all read back at once."""
+class Words(dict[str, Any]):
+    """The arguments that some routines share, by name: numbers, and the addresses of tables that it keeps alive."""
 
-    def __init__(self, tools: Tools) -> None:
-        self._tools = tools
-        self._pending: list[tuple[Table, str]] = []
+    def __init__(self, tools: Tools, **numbers: float) -> None:
+        super().__init__(numbers)
+        self.tools, self._stream, self._tables = tools, tools.stream(), list[Table]()
 
-    def require(self, holds: Table, refusal: str) -> None:
-        if self._tools is not HOST:
-            self._pending.append((holds.all(), refusal))
-        elif not holds.all():
-            raise ValueError(refusal)
+    def keep(self, **tables: Table) -> None:
+        """They must be contiguous."""
+        self._tables += tables.values()
+        for name, table in tables.items():
+            self[name] = self.tools.address(table)
 
-    def all_hold(self) -> Table:
-        return self._tools.xp.stack([holds for holds, _ in self._pending]).all() if self._pending else np.True_
+    def reserve(self, dtype: str, **lengths: int) -> None:
+        """Tables that only routines use. They share one allocation."""
+        self._tables.append(table := self.tools.empty((sum(lengths.values()),), dtype))
+        address = self.tools.address(table)
+        for name, length in lengths.items():
+            self[name] = address
+            address += length * ITEMSIZE[dtype]
 
-    def read(self, *numbers: Table) -> list[int]:
-        """The integers `numbers`, if all conditions hold."""
-        tools, flags = self._tools, [holds for holds, _ in self._pending]
-        found = tools.download(tools.xp.stack([tools.cast(each, INT64) for each in (*numbers, *flags)])).tolist()
-        for holds, (_, refusal) in zip(found[len(numbers) :], self._pending, strict=True):
-            if not holds:
-                raise ValueError(refusal)
-        return list(found[: len(numbers)])
+    def run(self, routine: Routine, items: int, cost: int) -> None:
+        run_routine(routine, items, cost, self, self._tables, self.tools.gpu, self._stream)
 
 
 def runs(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

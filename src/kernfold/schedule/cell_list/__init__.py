@@ -1,0 +1,1 @@
+"""The routines of a neighbour search. `sparse.cell_list` runs them, and says which tables they share."""
