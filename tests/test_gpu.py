@@ -22,8 +22,11 @@ from support import (
 from traced_cases import PAIR_SETS, assert_same_results, densely, inputs, on_arrays, over_counts, over_pairs
 
 import kernfold as kf
+from kernfold.frameworks.torch_tools import TorchTools
 from kernfold.runtime.cuda_launch import CudaLaunch
+from kernfold.schedule.cell_list.neighbourhoods import Grouping
 from kernfold.sparse import band
+from kernfold.sparse.tools import Words
 
 SLEEP_CYCLES = 10**9
 
@@ -297,6 +300,32 @@ def test_a_second_stream_waits_for_the_tables_that_the_first_is_building(gpu):
     torch.cuda.synchronize()
     want = torch.zeros_like(x[:, 0]).index_add(0, i, (-((x[i] - y[j]) ** 2).sum(1)).exp())
     assert_same_results(results, [want, want])
+
+
+def test_neighbourhoods_wait_once_and_other_streams_wait_for_them(gpu, monkeypatch):
+    x, waits, download, run = clouds(3000, 1, device=gpu)[0], [], TorchTools.download, Words.run
+
+    def lengths(around):
+        return kf.cols(around.vectors()).norm(axis=-1).on(around.edges).sum(1)
+
+    def slow(words, routine, *args):
+        torch.cuda._sleep(SLEEP_CYCLES * isinstance(routine, Grouping))
+        run(words, routine, *args)
+
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        # To warm the kernels and the stream's pool.
+        side.wait_stream(torch.cuda.default_stream())
+        lengths(kf.pairs.neighbourhoods(x.flip(0), 0.1))
+    torch.cuda.synchronize()
+    monkeypatch.setattr(TorchTools, "download", lambda *args: waits.append(1) or download(*args))
+    monkeypatch.setattr(Words, "run", slow)
+    around = kf.pairs.neighbourhoods(x, 0.1)
+    with torch.cuda.stream(side):
+        got = lengths(around)
+    assert len(waits) == 1 and not side.query()
+    torch.cuda.synchronize()
+    distances = dense_sqdist(x, x).sqrt()
+    assert_close(got, distances.where(distances <= 0.1, 0).sum(1))
 
 
 def test_a_compiled_call_and_its_backward_pass_stay_on_a_side_stream(gpu):

@@ -21,6 +21,7 @@ from torch import func
 
 from kernfold.formula.node import const
 from kernfold.formula.ops import OPS
+from kernfold.frameworks import folds
 from kernfold.problem.gradient import gradient_passes
 from kernfold.problem.tangent import tangent_pass
 
@@ -195,6 +196,7 @@ def forget_derivatives():
 
     def forget():
         gradient_passes.cache_clear()
+        folds._known_plan.cache_clear()
         tangent_pass.cache_clear()
 
     yield forget

@@ -81,6 +81,11 @@ def test_an_outlier_or_a_huge_cell_leaves_the_points_in_different_bins(radius, c
     assert 0 < max(fullest) < 20
 
 
+def test_an_infinite_radius_pairs_points_whose_distance_overflows(device):
+    x = torch.tensor([[1.5e308], [1.6e308], [-1.5e308]], dtype=torch.float64, device=device)
+    assert len(kf.pairs.within(x, x, float("inf"))) == 9
+
+
 def test_a_set_from_inference_mode_serves_training_later(device):
     x = random(20, 3, device=device, grad=True)
     with torch.inference_mode():

@@ -26,6 +26,7 @@ precision = _recordable_scope(_settings.precision, "precision")
 # A lazy array that is built within a compiled function is of a class of its own.
 _dynamo.methods_never_traced(LazyArray)
 _dynamo.methods_never_traced(linalg.Operator)
+_dynamo.methods_never_traced(pairs.Neighbourhoods)
 
 __all__ = [
     "CudaUnavailableError",

@@ -3,88 +3,61 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from kernfold import frameworks
-from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOAT64, INT64, INTEGER_RANGE, REALS
-from kernfold.formula.node import Shape
+from kernfold.formula.dtypes import BOOL
 from kernfold.frameworks.dynamo import never_traced
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.frameworks.sparse_matrices import stored_entries
-from kernfold.lazy import terms
+from kernfold.lazy import shapes, terms
 from kernfold.lazy.array import Array
 from kernfold.lazy.deferred_pairs import deferrable
 from kernfold.lazy.layout import whole_number
+from kernfold.lazy.neighbourhoods import Neighbourhoods
+from kernfold.lazy.pair_arguments import (
+    Given,
+    cell_beside,
+    check_not_traced,
+    checked_lattice,
+    checked_points,
+    checked_radius,
+    first_place,
+    integers,
+    on_host,
+    reals,
+)
 from kernfold.lazy.pair_set import PairSet, as_size
 from kernfold.lazy.traced.entries import recordable
-from kernfold.schedule.cell_list.binning import MOST_AXES
 from kernfold.sparse.band import Band
 from kernfold.sparse.blocks import Blocks
-from kernfold.sparse.cell_list import Cloud, Lattice
+from kernfold.sparse.cell_list import Cloud
 from kernfold.sparse.deferred import Deferred, Recipe, Traits
 from kernfold.sparse.edges import checked_edges
+from kernfold.sparse.neighbourhoods import tabulated
 from kernfold.sparse.segments import Segments
 from kernfold.sparse.source import Pairs
 from kernfold.sparse.tokens import source_of
-from kernfold.sparse.tools import HOST, Table, Tools
+from kernfold.sparse.tools import Table
+from kernfold.sparse.triples import ListedTriples
 from kernfold.sparse.within import Within
 
-__all__ = ["PairSet", "band", "blocks", "edges", "from_edge_index", "from_sparse", "segments", "within"]
-
-
-class _Given(NamedTuple):
-    """An argument, as a table of its own place."""
-
-    table: Table
-    place: Place
-    shape: Shape
-    dtype: str
-
-    @staticmethod
-    def of(value: Any) -> _Given:
-        array, (place, shape, dtype) = terms.as_array(np.asarray(value) if isinstance(value, range) else value)
-        return _Given(place.to_table(array), place, shape, dtype)
-
-    def at(self, tools: Tools) -> Table:
-        return tools.taken(self.table, self.place.tools)
-
-
-def _integers(value: Any, name: str, shape: Sequence[int | None] = (None,), booleans: bool = False) -> _Given:
-    """`shape` has None for any length."""
-    given = _Given.of(value)
-    empty = tuple(length or 0 for length in shape)
-    if given.shape == (0,) and not all(empty):
-        given = given._replace(table=given.table.reshape(empty), shape=empty)
-    if given.dtype not in INTEGER_RANGE and all(given.shape) and not (booleans and given.dtype == BOOL):
-        raise TypeError(f"{name} must hold {'booleans or ' * booleans}integers, not {given.dtype}. Convert it first.")
-    if len(given.shape) != len(shape) or any(n not in (None, own) for n, own in zip(shape, given.shape, strict=True)):
-        wanted = ", ".join("n" if length is None else str(length) for length in shape) + "," * (len(shape) == 1)
-        raise ValueError(f"{name} must have the shape ({wanted}), not {given.shape}.")
-    return given
-
-
-def _first_place(*given: _Given) -> Place:
-    return next((each.place for each in given if each.place is not NUMPY), NUMPY)
-
-
-def _on_host(*given: _Given) -> list[np.ndarray]:
-    """As int64. Arrays on a GPU come over together, for one wait."""
-    remote = [each for each in given if each.place.tools is not HOST]
-    parts: Iterator[np.ndarray] = iter(())
-    if remote:
-        tools = remote[0].place.tools
-        with tools.working():
-            joined = tools.download(
-                tools.xp.concatenate([tools.cast(each.at(tools), INT64).reshape(-1) for each in remote])
-            )
-        parts = iter(np.split(joined, np.cumsum([math.prod(each.shape) for each in remote])))
-    return [
-        HOST.cast(each.table, INT64) if each.place.tools is HOST else next(parts).reshape(each.shape) for each in given
-    ]
+__all__ = [
+    "Neighbourhoods",
+    "PairSet",
+    "band",
+    "blocks",
+    "edges",
+    "from_edge_index",
+    "from_sparse",
+    "neighbourhoods",
+    "segments",
+    "triples",
+    "within",
+]
 
 
 def _length(array: Any, axis: int = 0) -> int:
@@ -103,11 +76,11 @@ def segments(batch_x: Array, batch_y: Array | None = None) -> PairSet:
 
     Labels are any integers, in any order. `batch_y` defaults to `batch_x`.
     """
-    given = [_integers(batch_x, "batch_x", booleans=True)]
+    given = [integers(batch_x, "batch_x", booleans=True)]
     if batch_y is not None and batch_y is not batch_x:
-        given.append(_integers(batch_y, "batch_y", booleans=True))
-    labels = _on_host(*given)
-    return PairSet(Pairs(Segments(labels[0], labels[-1])), _first_place(*given))
+        given.append(integers(batch_y, "batch_y", booleans=True))
+    labels = on_host(*given)
+    return PairSet(Pairs(Segments(labels[0], labels[-1])), first_place(*given))
 
 
 def _check_ranges(ranges: np.ndarray, name: str, length: int | None) -> None:
@@ -126,16 +99,16 @@ def _check_apart(ranges: np.ndarray) -> None:
         )
 
 
-def _kept_blocks(keep: Any, counts: tuple[int, int]) -> list[_Given]:
+def _kept_blocks(keep: Any, counts: tuple[int, int]) -> list[Given]:
     """A mask, or the indices of blocks, perhaps followed by whether each is kept."""
     if entries := stored_entries(keep):
         if entries.shape != counts:
             raise ValueError(f"keep must have the shape {counts}, one entry for each block, not {entries.shape}.")
-        return [_integers(each, "keep", booleans=True) for each in (entries.rows, entries.cols, entries.values != 0)]
-    if isinstance(keep, tuple) and len(keep) == 2 and _Given.of(keep[0]).dtype != BOOL:
-        rows = _integers(keep[0], "keep[0]")
-        return [rows, _integers(keep[1], "keep[1]", rows.shape)]
-    return [_integers(keep, "keep", counts, booleans=True)]
+        return [integers(each, "keep", booleans=True) for each in (entries.rows, entries.cols, entries.values != 0)]
+    if isinstance(keep, tuple) and len(keep) == 2 and Given.of(keep[0]).dtype != BOOL:
+        rows = integers(keep[0], "keep[0]")
+        return [rows, integers(keep[1], "keep[1]", rows.shape)]
+    return [integers(keep, "keep", counts, booleans=True)]
 
 
 @recordable("pairs.blocks")
@@ -147,9 +120,9 @@ def blocks(row_ranges: Array, col_ranges: Array, keep: Any, *, shape: Any = None
     `keep` is a dense or sparse boolean matrix with an entry for each block, or a tuple (a, b) of index arrays.
     """
     size = None if shape is None else as_size(shape)
-    given = [_integers(row_ranges, "row_ranges", (None, 2)), _integers(col_ranges, "col_ranges", (None, 2))]
+    given = [integers(row_ranges, "row_ranges", (None, 2)), integers(col_ranges, "col_ranges", (None, 2))]
     given += _kept_blocks(keep, (given[0].shape[0], given[1].shape[0]))
-    rows, cols, *kept = _on_host(*given)
+    rows, cols, *kept = on_host(*given)
     if len(kept) == 3:
         # A sparse matrix may store zeros, and one entry twice.
         kept = list(np.unique(np.stack(kept[:2])[:, kept[2] != 0], axis=1))
@@ -162,7 +135,7 @@ def blocks(row_ranges: Array, col_ranges: Array, keep: Any, *, shape: Any = None
             raise ValueError(f"keep has the index {stray}, but {name} has {len(ranges)} ranges.")
     _check_apart(rows)
     least = int(rows.max(initial=0)), int(cols.max(initial=0))
-    return PairSet(Pairs(Blocks(rows[a], cols[b], least, size)), _first_place(*given))
+    return PairSet(Pairs(Blocks(rows[a], cols[b], least, size)), first_place(*given))
 
 
 @recordable("pairs.band")
@@ -183,9 +156,9 @@ def _edges(rows: Table, cols: Table, place: Place, shape: Any) -> PairSet:
 @deferrable(lambda i, j, shape: Traits("edges", shape, True, False, _length(i)))
 def edges(i: Array, j: Array, *, shape: Any = None) -> PairSet:
     """The pairs `(i[n], j[n])`, in that order. A pair that is listed twice counts twice."""
-    rows = _integers(i, "i")
-    cols = _integers(j, "j", rows.shape)
-    place = _first_place(rows, cols)
+    rows = integers(i, "i")
+    cols = integers(j, "j", rows.shape)
+    place = first_place(rows, cols)
     with place.tools.working():
         return _edges(rows.at(place.tools), cols.at(place.tools), place, shape)
 
@@ -197,7 +170,7 @@ def from_edge_index(edge_index: Array, *, shape: Any = None) -> PairSet:
 
     So a sum along the columns gathers each target's messages. `shape` is (targets, sources), or the number of nodes.
     """
-    given = _integers(edge_index, "edge_index", (2, None))
+    given = integers(edge_index, "edge_index", (2, None))
     with given.place.tools.working():
         return _edges(given.table[1], given.table[0], given.place, shape)
 
@@ -213,67 +186,20 @@ def from_sparse(matrix: Any) -> PairSet:
     return edges(entries.rows, entries.cols, shape=entries.shape)
 
 
-def _reals(value: Any, name: str) -> _Given:
-    given = _Given.of(value)
-    if given.dtype in COMPLEXES or given.dtype == BOOL:
-        raise TypeError(f"{name} must hold real numbers, not {given.dtype}.")
-    return given
+@never_traced
+def triples(i: Array, j: Array, k: Array, *, shape: Any) -> PairSet:
+    """The pairs `(i[n], j[n])`, for which `.data(w)` gathers `w[k[n]]`. `shape` has the lengths of all three axes.
 
-
-def _points(points: Any, name: str) -> _Given:
-    given = _reals(points, name)
-    if len(given.shape) == 1:
-        with given.place.tools.working():
-            return given._replace(table=given.table[:, None], shape=(*given.shape, 1))
-    if len(given.shape) != 2 or not given.shape[1]:
-        raise ValueError(
-            f"{name} must have the shape (points, D), not {given.shape}. Join several clouds, and pass batch_x."
-        )
-    return given
-
-
-def _radius(radius: Any) -> float:
-    if info := frameworks.inspect(radius):
-        radius = info[0].to_host(radius)
-    if np.size(radius) != 1 or np.asarray(radius).dtype.kind not in "iuf":
-        raise TypeError(f"The radius must be one real number, not {radius!r}.")
-    if not (radius := float(np.asarray(radius).item())) >= 0:
-        raise ValueError(f"The radius must be 0 or more, not {radius}.")
-    return float(radius)
-
-
-def _lattice(cell: Any, pbc: Any, x: _Given, is_labelled: bool) -> Lattice:
-    given, width, tools = _reals(cell, "The cell"), x.shape[1], x.place.tools
-    if width > MOST_AXES:
-        raise ValueError(f"A periodic cell takes points in up to {MOST_AXES} dimensions, not x of shape {x.shape}.")
-    if given.shape[-2:] != (width, width) or len(given.shape) > 3 or not math.prod(given.shape):
-        raise ValueError(
-            f"For x of shape {x.shape} the cell must have the shape ({width}, {width}), with its vectors as rows, or "
-            f"one such for each batch label, not {given.shape}. For a box, pass the diagonal matrix of its lengths."
-        )
-    axes = _Given.of(np.asarray(True if pbc is None else pbc) if np.isscalar(pbc) or pbc is None else pbc)
-    count = math.prod(given.shape[:-2])
-    if count == 1 and len(axes.shape) == 2 and axes.shape[0]:
-        count = axes.shape[0]
-    if count > 1 and not is_labelled:
-        raise ValueError(f"There are {count} cells. Pass batch_x, to say which is that of each point.")
-    if axes.shape not in ((), (width,), (count, width)) or axes.dtype not in (BOOL, *INTEGER_RANGE):
-        raise ValueError(
-            f"pbc must be one boolean, or one for each of {width} axes, not {axes.dtype} of shape {axes.shape}."
-        )
-    if not axes.shape:
-        axes = axes._replace(table=axes.place.tools.xp.broadcast_to(axes.table, (width,)))
-    return Lattice(given.at(tools), axes.at(tools), count)
-
-
-def _cell_beside(cell: Any, x: _Given) -> Array:
-    """The cell as an array that a formula of `x` can use."""
-    array, (place, _, _) = terms.as_array(cell)
-    if place.is_tracked(array) or (place is x.place and array is cell):
-        return array
-    with x.place.tools.working():
-        array = x.place.from_table(x.place.tools.cast(_Given.of(array).at(x.place.tools), FLOAT64, copy=True))
-    return x.place.converted(array, x.dtype if x.dtype in REALS else x.place.default_float())
+    A sum along the columns then adds up a formula of two gathered arrays in the groups `i`.
+    """
+    lengths = shapes.whole_numbers([shape], "A length in `shape`")
+    if len(lengths) != 3 or min(lengths) < 0:
+        raise ValueError(f"The shape of triples is (M, N, L), all 0 or more, not {shape}.")
+    check_not_traced("triples", i, j, k)
+    given = [first := integers(i, "i"), integers(j, "j", first.shape), integers(k, "k", first.shape)]
+    place = first_place(*given)
+    with place.tools.working():
+        return PairSet(Pairs(ListedTriples(place.tools, [each.at(place.tools) for each in given], lengths)), place)
 
 
 @recordable("pairs.within")
@@ -298,8 +224,8 @@ def within(
     `self_pairs=False` leaves out the pairs (i, i), but not a point's own images.
     """
     is_symmetric = y is None or y is x
-    rows = _points(x, "x")
-    cols, place, radius = rows if is_symmetric else _points(y, "y"), rows.place, _radius(radius)
+    rows = checked_points(x, "x")
+    cols, place, radius = rows if is_symmetric else checked_points(y, "y"), rows.place, checked_radius(radius)
     terms.shared_place(place, cols.place, rows.shape, cols.shape)
     if rows.shape[1] != cols.shape[1]:
         raise ValueError(f"x of shape {rows.shape} and y of shape {cols.shape} must hold points of the same dimension.")
@@ -310,19 +236,57 @@ def within(
     batch_y = batch_x if is_symmetric and batch_y is None else batch_y
     if (batch_x is None) != (batch_y is None):
         raise ValueError("Only one of batch_x and batch_y was given. Pass labels for both sets of points.")
-    if cell is None and pbc is not None and (np.any(pbc) if np.isscalar(pbc) else _Given.of(pbc).at(HOST).any()):
-        raise ValueError("pbc marks an axis as periodic, but there is no cell. Pass cell=, with its vectors as rows.")
 
-    def cloud(points: _Given, labels: Any, name: str) -> Cloud:
-        given = None if labels is None else _integers(labels, name, points.shape[:1], booleans=True)
+    def cloud(points: Given, labels: Any, name: str) -> Cloud:
+        given = None if labels is None else integers(labels, name, points.shape[:1], booleans=True)
         return Cloud(points.table, given and given.at(place.tools))
 
     with place.tools.working():
         first = cloud(rows, batch_x, "batch_x")
         second = first if is_symmetric and batch_y is batch_x else cloud(cols, batch_y, "batch_y")
-        lattice = None if cell is None else _lattice(cell, pbc, rows, batch_x is not None)
+        lattice = checked_lattice(cell, pbc, rows, batch_x is not None)
         source = Within(place.tools, first, second, radius, lattice, bool(self_pairs))
-    return PairSet(Pairs(source), place, None if cell is None else _cell_beside(cell, rows))
+    return PairSet(Pairs(source), place, None if cell is None else cell_beside(cell, rows))
+
+
+@never_traced
+def neighbourhoods(
+    x: Array,
+    radius: float,
+    cell: Array | None = None,
+    pbc: Any = None,
+    *,
+    angle_radius: float | None = None,
+    species: Array | None = None,
+    num_species: int = 1,
+) -> Neighbourhoods:
+    """The edges from each point to the others within `radius`, and the angles between those within `angle_radius`.
+
+    `x` has the shape (N, D), or (B, N, D) for clouds that do not meet. `cell` and `pbc` are as for `within`, and may
+    differ between clouds. `species` numbers each point from 0 to under `num_species`, or is -1 for padding.
+    """
+    check_not_traced("neighbourhoods", x, radius, cell, pbc, angle_radius, species)
+    x, points = terms.as_array(x)[0], reals(x, "x")
+    if len(points.shape) not in (2, 3) or not points.shape[-1]:
+        raise ValueError(f"x must have the shape (points, D) or (clouds, points, D), not {points.shape}.")
+    radius, inner = checked_radius(radius), None if angle_radius is None else checked_radius(angle_radius)
+    if inner is not None and inner > radius:
+        raise ValueError(f"The angle radius {inner} must be within the radius {radius}.")
+    if (kind_count := whole_number(num_species, "num_species")) < 1:
+        raise ValueError(f"num_species must be 1 or more, not {num_species}.")
+    place, tools, (*batch, each, width) = points.place, points.place.tools, points.shape
+    clouds = math.prod(batch)
+    with tools.working():
+        kinds = None if species is None else integers(species, "species", points.shape[:-1]).at(tools)
+        labels = tools.arange(clouds * each) // max(each, 1) if clouds > 1 else None
+        lattice = checked_lattice(cell, pbc, points, True)
+        if lattice and lattice.length not in (1, clouds):
+            raise ValueError(
+                f"There are {lattice.length} cells for x of shape {points.shape}. Pass one for each cloud."
+            )
+        cloud = Cloud(points.table.reshape(clouds * each, width), labels, kinds, kind_count)
+        tables = tabulated(tools, cloud, radius, inner, lattice)
+    return Neighbourhoods(tables, place, x, None if cell is None else cell_beside(cell, points))
 
 
 @recordable("pairs.held_band")

@@ -163,15 +163,18 @@ def turned(axis: int) -> int:
     return PAIR - axis or PAIR
 
 
-def transpose(roots: Sequence[Node]) -> list[Node]:
-    """The same formulas with rows and columns exchanged."""
+def transpose(roots: Sequence[Node], other: int = COL) -> list[Node]:
+    """The same formulas with the rows and the `other` axis exchanged."""
+
+    def exchanged(axis: int) -> int:
+        return other if axis == ROW else ROW if axis == other else axis
 
     def swap(leaf: Node) -> Node:
         if leaf.op == "index":
-            return index(turned(leaf.attr))
+            return index(exchanged(leaf.attr))
         if leaf.op == "array":
             slot, axes, stored = leaf.attr
-            return array(slot, tuple(map(turned, axes)), leaf.shape, leaf.dtype, stored)
+            return array(slot, tuple(map(exchanged, axes)), leaf.shape, leaf.dtype, stored)
         return leaf
 
     return substitute(roots, swap)

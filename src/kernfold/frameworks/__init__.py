@@ -72,4 +72,5 @@ def tracing_place(values: Iterable[Any]) -> Place | None:
 
 
 def _is_strided(value: Any) -> bool:
-    return not str(getattr(value, "layout", "")).startswith("torch.sparse")
+    torch, layout = sys.modules.get("torch"), getattr(value, "layout", None)
+    return torch is None or not isinstance(layout, torch.layout) or layout is torch.strided

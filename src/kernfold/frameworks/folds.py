@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, Final
 
 from kernfold.formula.dtypes import index_dtype
 from kernfold.frameworks.place import Place
@@ -13,6 +14,20 @@ from kernfold.problem.tangent import tangent_pass
 from kernfold.runtime.launch import compile_together
 from kernfold.runtime.settings import Settings
 from kernfold.sparse.source import Pairs
+
+
+class _Plan:
+    """The passes of a gradient, each with its extent."""
+
+    def __init__(
+        self, problem: Problem, extent: Extent, wanted: tuple[int, ...], has_cotangent: tuple[bool, ...], shares: bool
+    ) -> None:
+        steps = gradient_passes(problem, wanted, has_cotangent, index_dtype(extent.cols), shares)
+        self.passes = [(step, step.extent(extent)) for step in steps]
+        self.compiled_for: set[int] = set()
+
+
+_known_plan: Final = lru_cache(maxsize=1024)(_Plan)
 
 
 # Not a tuple, which frameworks would take apart.
@@ -38,21 +53,23 @@ class Fold:
         """Of the `wanted` operands that have one. `sources` holds the operands, the results, then their cotangents."""
         place, problem, extent, gpu, own = self.place, self.problem, self.extent, self.gpu, self.pairs
         has_cotangent = tuple([cotangent is not None for cotangent in sources[-len(problem.results) :]])
-        passes = [
-            (step, step.extent(extent), own.T if own and step.transposed else own)
-            for step in gradient_passes(problem, wanted, has_cotangent, index_dtype(extent.cols))
-        ]
-        if gpu is not None and len(passes) > 1 and place.is_direct():
+        shares_data = own is not None and own.source.shares_data
+        # Traced sizes may be symbolic, and so no key.
+        is_direct = place.is_direct()
+        plan = (_known_plan if is_direct else _Plan)(problem, extent, wanted, has_cotangent, shares_data)
+        passes = [(step, sizes, own and own.along(step.kept_axis)) for step, sizes in plan.passes]
+        if is_direct and gpu is not None and gpu not in plan.compiled_for and len(passes) > 1:
             compile_together([place.launch(step.problem, sizes, gpu, pairs) for step, sizes, pairs in passes])
+            plan.compiled_for.add(gpu)
         found: dict[int, Any] = {}
         for step, sizes, pairs in passes:
             results = place.fold(step.problem, sizes, [sources[source] for source in step.sources], gpu, pairs)
             for (slot, is_parameter), result, kind in zip(step.targets, results, step.problem.results, strict=True):
-                point_axes = (1,) if is_parameter else ()
-                trailing = tuple(result.shape[len(extent.batch) + is_parameter :])
-                share = total_to_shape(
-                    place, result, extent.operand_batches[slot] + point_axes + trailing, kind.dtype, gpu
-                ).reshape(sources[slot].shape)
+                share = result
+                if not is_direct or result.shape != sources[slot].shape:
+                    trailing = tuple(result.shape[len(extent.batch) + is_parameter :])
+                    shape = (*extent.operand_batches[slot], *[1] * is_parameter, *trailing)
+                    share = total_to_shape(place, result, shape, kind.dtype, gpu).reshape(sources[slot].shape)
                 found[slot] = found[slot] + share if slot in found else share
         return found
 

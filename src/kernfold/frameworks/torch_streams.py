@@ -35,7 +35,14 @@ def ordered_launch(place: Place, problem: Problem, extent: Extent, gpu: int, pai
     if stream and torch.cuda.is_current_stream_capturing():
         _CAPTURED.add(launch := pairs.launch(problem, extent, gpu, place))
         return launch
+    builder = pairs.source.complete_on if pairs.source.tools is place.tools else None
+    if builder == stream:
+        return pairs.launch(problem, extent, gpu, place)
     streams = pairs.kept(extent[1:3], ("streams", gpu), _Streams)
+    if builder is not None and builder not in streams.built:
+        external = torch.cuda.get_stream_from_external
+        streams.used[builder] = external(builder, gpu) if builder else torch.cuda.default_stream(gpu)
+        streams.built[builder] = streams.used[builder].record_event()
     if stream not in streams.used:
         streams.used[stream] = torch.cuda.current_stream(gpu)
     for builder, event in streams.built.items():

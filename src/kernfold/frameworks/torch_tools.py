@@ -1,9 +1,9 @@
 """Tables of pair sets, built on a GPU by torch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -16,11 +16,18 @@ current_stream: Callable[[int | None], int] = getattr(
 )
 
 
+_NOTHING: Final = nullcontext()
+
+
 @contextmanager
-def outside_transforms() -> Iterator[None]:
-    """A tensor that is made under torch.func or in inference mode would be of no use to later calls."""
+def _outside() -> Iterator[None]:
     with torch._C._DisableFuncTorch(), torch.inference_mode(False):
         yield
+
+
+def outside_transforms() -> AbstractContextManager[None]:
+    """A tensor that is made under torch.func or in inference mode would be of no use to later calls."""
+    return _outside() if torch._C._are_functorch_transforms_active() or torch.is_inference_mode_enabled() else _NOTHING
 
 
 def _sorted(keys: torch.Tensor, bound: int) -> Any:

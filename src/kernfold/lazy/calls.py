@@ -167,7 +167,8 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
         return Call(
             place, problem, Extent(layout.batch, rows, cols, batches), operands, gpu, picks, None, leaves, detached
         )
-    count = pairs.length((layout.rows, layout.cols))
+    pairs.source.check_serves(problem)
+    count = pairs.data_length((layout.rows, layout.cols))
     for leaf in leaves:
         if leaf.pairs:
             count = checked_count(leaf.pairs, count, leaf)

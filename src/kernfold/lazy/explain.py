@@ -55,5 +55,6 @@ def explain(
             "Pass NumPy arrays, CuPy arrays or plain tensors."
         )
     launch = call.place.launch(call.problem, call.extent, call.gpu, call.pairs)
+    count = call.pairs.length(call.extent[1:3]) if call.pairs else 0
     with Using(changed(prune, rtol, precision)):
-        return describe(launch, call.operands, call.place, source)
+        return describe(launch, count, call.operands, call.place, source)

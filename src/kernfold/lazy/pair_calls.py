@@ -25,9 +25,10 @@ def checked_count(pairs: Pairs, count: int, leaf: Term) -> int:
     """That of the data `leaf`. If the set's own is unknown, they are compared once it is built."""
     shape, axis = leaf.info[1], leaf.layout.row_axis
     if not is_unknown(count) and shape[axis] != count:
+        wanted = f"reads {count}." if pairs.source.shares_data else f"has {count} pairs. Pass one for each pair."
         raise ValueError(
             f"The data of shape {shape} has {shape[axis]} entries along axis {axis}, but the pair set "
-            f"({described(pairs)}) has {count} pairs. Pass one for each pair, and name their axis with axis=."
+            f"({described(pairs)}) {wanted} Name their axis with axis=."
         )
     return shape[axis]
 

@@ -46,7 +46,8 @@ class PairSet:
 
     def __init__(self, pairs: Pairs, place: Place, cell: Array | None = None) -> None:
         self._pairs, self._place, self._cell = pairs, place, cell
-        self._token = token_of(pairs.source)
+        # No graph takes triples.
+        self._token = None if pairs.source.shares_data else token_of(pairs.source)
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         return None, {"_cell": self._cell, "_pairs": self._pairs, "_place": self._place}
@@ -113,17 +114,25 @@ class PairSet:
         check_fit(self._pairs, Layout((), *size, ()))
         return pair_indices(self._pairs, size, self._place)
 
+    @recordable(".data_indices")
+    def data_indices(self) -> Array:
+        """The entry of `data` that each pair reads, as int64: the third index of triples, and else its own place."""
+        source, tools = self._pairs.source, self._place.tools
+        with source.tools.working(), tools.working():
+            found = source.data_indices() if source.shares_data else source.tools.arange(len(self))
+            return self._place.from_table(tools.cast(tools.taken(found, source.tools), INT64, True))
+
     @recordable(".data")
     def data(self, values: Array, axis: int = -2) -> LazyArray:
-        """One value for each pair, in the order of `indices`, as a lazy array on this set.
+        """One value for each pair, in the order of `indices`, as a lazy array on this set. Triples gather theirs.
 
-        `axis` names the axis of the pairs, as in `kf.rows`: batch axes come before it, and trailing axes after it.
+        `axis` names the axis of the values, as in `kf.rows`: batch axes come before it, and trailing axes after it.
         """
         array, info = terms.as_array(values, self._place)
         layout = points_layout(info[1], whole_number(axis, "axis"), ROW)
         term = terms.data_term(array, info, layout.batch, layout.value, self._pairs)
         if size := self._own_size():
-            checked_count(self._pairs, self._pairs.length(size), term)
+            checked_count(self._pairs, self._pairs.data_length(size), term)
         return LazyArray(term)
 
     @recordable(".shift")

@@ -3,37 +3,61 @@
 import functools
 from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 from kernfold import frameworks
 from kernfold.formula.dtypes import COMPLEXES, INEXACT, real_of
 from kernfold.frameworks.dynamo import never_compiled
-from kernfold.frameworks.place import ArrayInfo
 from kernfold.lazy import reduce, terms
 from kernfold.lazy.array import LazyArray, checked_options
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.operators import unwrap
+from kernfold.lazy.pair_set import PairSet
 from kernfold.lazy.stand_in import StandIn, revealed
 from kernfold.lazy.terms import Term
 from kernfold.lazy.traced.entries import is_recording
 from kernfold.runtime.settings import Using, changed
+from kernfold.sparse.deferred import Deferred, Detached, Recipe, Traits
+from kernfold.sparse.source import Pairs
 
 _MOST_PLANS: Final = 64
 
 
-def _stand_ins(inputs: Sequence[Any], infos: Sequence[ArrayInfo | None]) -> list[Any]:
+def _described(value: Any) -> object:
+    """All that a plan depends on."""
+    if type(value) is PairSet:
+        return type(source := value._pairs.source), source.shape, source.repeats, value._pairs.turned
+    return None if type(value) is float else frameworks.inspect(value)
+
+
+def _without_pairs(given: PairSet, at: int) -> PairSet:
+    """It has the shape alone, so that a plan holds no tables."""
+    source = given._pairs.source
+    traits = Traits(source.name, source.shape, source.repeats, source.has_ranges)
+    return PairSet(Pairs(Deferred(Recipe(f"input {at}", _never_built), (), traits), given._pairs.turned), given._place)
+
+
+def _never_built(*_: object) -> NoReturn:
+    raise TypeError("A pair set has left the prepared function that it was an input of.")
+
+
+def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
+    infos = [*map(frameworks.inspect, inputs)]
     for at, (each, info) in enumerate(zip(inputs, infos, strict=True)):
-        if not (info or isinstance(each, Real)):
-            raise TypeError(f"Input {at} must be an array or a real number, not a {type(each).__name__}.")
+        if not (info or isinstance(each, Real | PairSet)):
+            raise TypeError(f"Input {at} must be a pair set, an array or a real number, not a {type(each).__name__}.")
     arrays = [info for info in infos if info]
     if not arrays:
         raise TypeError("A prepared reduction needs an array among its inputs, to set its dtype and device.")
     place, floats = arrays[0][0], [real_of(dtype) for _, _, dtype in arrays if dtype in INEXACT]
     dtype = functools.reduce(place.common_dtype, floats) if floats else place.default_float()
-    return [
-        StandIn(each) if info else LazyArray(terms.run_time_number(dtype, place))
-        for each, info in zip(inputs, infos, strict=True)
-    ]
+
+    def stand_in(at: int) -> Any:
+        if isinstance(each := inputs[at], PairSet):
+            return _without_pairs(each, at)
+        return StandIn(each) if infos[at] else LazyArray(terms.run_time_number(dtype, place))
+
+    return [*map(stand_in, range(len(inputs)))]
 
 
 class _Plan:
@@ -46,6 +70,10 @@ class _Plan:
         if not isinstance(term, Term):
             raise TypeError(f"A prepared function must return a lazy array, not a {type(term).__name__}.")
         self._jobs, call = reduce.first_pass(term, names, axis, options._replace(weights=weights))
+        sets = {each._pairs.source: at for at, each in enumerate(stand_ins) if isinstance(each, PairSet)}
+        self._set = sets.get(call.pairs.source) if call.pairs else None
+        if self._set is not None and "mean" in names:
+            raise ValueError("prepare takes no mean over a pair set that is an input. Divide a sum by a count.")
         places = {id(revealed(unwrap(each))): at for at, each in enumerate(stand_ins)}
         sources = [places.get(id(leaf), places.get(id(leaf.held))) for leaf in call.leaves]
         for slot in call.problem.array_slots:
@@ -65,8 +93,15 @@ class _Plan:
                 if each.step[0] == "array" and id(each.held) in places:
                     each.held = None
 
+    def check_set(self, inputs: Sequence[Any]) -> None:
+        if self._set is not None:
+            inputs[self._set]._pairs.source.check_serves(self._call.problem)
+
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         call = self._call
+        if self._set is not None and call.pairs:
+            pairs, extent = Detached(call.pairs.turned, inputs[self._set]._pairs.source).built((), call.extent)
+            call = call._replace(extent=extent, pairs=pairs)
         place, operands = call.place, call.operands.copy()
         for slot, source in self._arrays:
             operands[slot] = inputs[source]  # type: ignore[index]
@@ -82,7 +117,7 @@ class _Plan:
 def prepare(
     function: Callable[..., Any], reduction: str | Sequence[str], axis: int, **options: Any
 ) -> Callable[..., Any]:
-    """A function of arrays and real numbers that gives `function(*inputs).reduce(reduction, axis, **options)`.
+    """A function of arrays, numbers and a pair set that gives `function(*inputs).reduce(reduction, axis, **options)`.
 
     `function` runs once for each set of shapes, dtypes and devices. It gets the numbers as lazy floats of shape (1, 1),
     and for the arrays stand-ins that only lazy operations take. It returns a lazy array that reads no other arrays, or
@@ -95,21 +130,25 @@ def prepare(
     given = dict(options)
     settings = [options.pop(name, None) for name in ("prune", "rtol", "precision")]
     chosen = checked_options("prepare", options)
-    plans: dict[tuple[ArrayInfo | None, ...], _Plan] = {}
+    plans: dict[tuple[object, ...], _Plan] = {}
 
     def recorded(*inputs: Any) -> Any:
         formula = function(*inputs)
         lazy, weights = formula if isinstance(formula, tuple) else (formula, None)
-        return lazy.reduce(list(names), axis, weights=weights, **given)
+        results = lazy.reduce(list(names), axis, weights=weights, **given)
+        return results[0] if is_one else results
 
     def prepared(*inputs: Any) -> Any:
-        infos = tuple([None if type(each) is float else frameworks.inspect(each) for each in inputs])
-        if (plan := plans.get(infos)) is None:
-            stand_ins = _stand_ins(inputs, infos)
+        if (plan := plans.get(key := tuple(map(_described, inputs)))) is None:
+            if any(isinstance(each, PairSet) and isinstance(each._pairs.source, Deferred) for each in inputs):
+                return recorded(*inputs)
+            stand_ins = _stand_ins(inputs)
             formula = function(*stand_ins)
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
-            plans[infos] = plan = _Plan(formula, stand_ins, names, axis, chosen)
+            plan = _Plan(formula, stand_ins, names, axis, chosen)
+            plan.check_set(inputs)
+            plans[key] = plan
         results = plan.run(inputs)
         return results[0] if is_one else tuple(results)
 
@@ -122,9 +161,6 @@ def prepare(
 
     @never_compiled
     def either(*inputs: Any) -> Any:
-        if not is_recording():
-            return run(*inputs)
-        results = recorded(*inputs)
-        return results[0] if is_one else results
+        return recorded(*inputs) if is_recording() else run(*inputs)
 
     return either

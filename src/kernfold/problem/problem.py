@@ -14,7 +14,7 @@ from kernfold.problem.reductions import Reduction, Result
 class Extent(NamedTuple):
     """`operand_batches` holds the batch shape of each operand; they broadcast to `batch`.
 
-    `pairs` counts the pairs of the pair set, if there is one.
+    `pairs` is the length of the data of a pair set: its pairs, unless they share the data.
     """
 
     batch: Shape

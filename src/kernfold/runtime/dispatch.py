@@ -24,5 +24,5 @@ def gpu_count() -> int:
     return usable_gpus()
 
 
-# For all pairs. A pair set keeps its own launches, whose tables go when it does.
+# For all pairs, and for routes without tables. A pair set keeps its own launches, whose tables go when it does.
 launch_for = lru_cache(maxsize=2048)(new_launch)

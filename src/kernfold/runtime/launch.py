@@ -15,7 +15,7 @@ from kernfold.problem.hoisting import Hoisting
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import settings
 from kernfold.runtime.memory import Memory
-from kernfold.runtime.steps import Ready, Route, Step, dense_steps, staged_steps
+from kernfold.runtime.steps import Itinerary, Ready, Route, Step, dense_steps, staged_steps
 from kernfold.runtime.threads import side_by_side
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.body import body_of
@@ -93,6 +93,14 @@ class Launch:
         self._all_pairs: dict[bool, _AllPairs] = {}
         # The memory in which the tables were last found to lie as they are, and their addresses.
         self._resident: tuple[Memory | None, bytes] = (None, b"")
+
+    def with_tables(self, whole: Any, starts: Mapping[str, int]) -> Launch:
+        """For another pair set with the same stages. Both share what either has prepared."""
+        assert self.itinerary
+        twin = object.__new__(type(self))
+        itinerary = Itinerary({"whole": whole}, self.itinerary.stages, self.itinerary.band, starts)
+        twin.__dict__ = vars(self) | {"itinerary": itinerary}
+        return twin
 
     def _dense_plan(self) -> Plan:
         return choose_plan(self.problem, self.extent, self.machine)
@@ -188,7 +196,11 @@ class Launch:
         if home is not memory or own:
             tables = self.itinerary.tables if self.itinerary else {}
             packed = {name: memory.packed(table) for name, table in tables.items()}
-            words = layout.table_words({name: memory.address(table) for name, table in packed.items()} | dict(own))
+            addresses = {name: memory.address(table) for name, table in packed.items()}
+            if self.itinerary and self.itinerary.starts:
+                (first,) = addresses.values()
+                addresses = {name: first + start for name, start in self.itinerary.starts.items()}
+            words = layout.table_words(addresses | dict(own))
             if not own and all(packed[name] is table for name, table in tables.items()):
                 self._resident = memory, words
         return words

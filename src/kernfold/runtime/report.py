@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from kernfold.runtime.pruning.pruner import Pruner
 
 
-def _coverage(launch: Launch) -> tuple[str, str]:
-    """The pairs and the tasks."""
+def _coverage(launch: Launch, count: int) -> tuple[str, str]:
+    """The pairs and the tasks. A pair set has `count` pairs."""
     plan, extent, batches = launch.plan, launch.extent, math.prod(launch.extent.batch)
     sizes, merged = f"{extent.rows:,} kept x {extent.cols:,} reduced", ", merged in order" * plan.schedule.split
     if isinstance(plan, Plan):
@@ -31,7 +31,7 @@ def _coverage(launch: Launch) -> tuple[str, str]:
     first = launch.itinerary.stages[0]
     form = "a list of columns for each row" if plan.schedule.walk.by_lists else "ranges of columns that rows share"
     return (
-        f"{batches:,} x {extent.pairs:,} of {sizes}, as {form}",
+        f"{batches:,} x {count:,} of {sizes}, as {form}",
         f"{batches * first.tasks:,} of at most {plan.span:,} steps; {batches * first.saving:,} hold pieces of longer "
         f"rows{merged}",
     )
@@ -83,11 +83,11 @@ def _cores(launch: Launch, operands: Sequence[Any], memory: Memory) -> dict[str,
     }
 
 
-def describe(launch: Launch, operands: Sequence[Any], memory: Memory, with_source: bool) -> str:
+def describe(launch: Launch, count: int, operands: Sequence[Any], memory: Memory, with_source: bool) -> str:
     """A call that may prune is probed, and one that does, or that uses tensor cores, is run."""
     on_cores = launch.on_cores(settings.current().precision)
     launch = launch if isinstance(on_cores, str) else on_cores
-    (pairs, tasks), (pruning, pruner) = _coverage(launch), _pruning(launch, operands, memory)
+    (pairs, tasks), (pruning, pruner) = _coverage(launch, count), _pruning(launch, operands, memory)
     schedule, body = (pruner or launch.plan).schedule, body_of(launch.problem)
     if pruner:
         tasks = f"{pruner.tasks:,} blocks of sorted rows"

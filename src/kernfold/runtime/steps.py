@@ -47,6 +47,8 @@ class Itinerary(NamedTuple):
     tables: Mapping[str, Any]
     stages: Sequence[Stage]
     band: tuple[int, int] = (0, 0)
+    # If the tables are parts of one array, the only one in `tables`: the first byte of each.
+    starts: Mapping[str, int] = {}
 
 
 class Partition(NamedTuple):

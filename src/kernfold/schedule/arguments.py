@@ -43,7 +43,7 @@ class StageSizes(NamedTuple):
     first_task: int  # in the tables, which all launches share
     saving: int  # the first so many tasks leave partial results,
     first_record: int  # in the records from this one on
-    stride: int  # between the lanes whose records a lane merges
+    stride: int  # between the lanes whose records a lane merges, or the rows of a task that goes by offsets
 
 
 class PrunedSizes(NamedTuple):
@@ -100,7 +100,7 @@ class ArgumentLayout:
         return struct.pack(f"={len(words)}q", *words)
 
     def table_words(self, addresses: Mapping[str, int]) -> bytes:
-        return struct.pack(f"={len(self._tables)}Q", *(addresses.get(name, 0) for name in self._tables))
+        return struct.pack(f"={len(self._tables)}Q", *[addresses.get(name, 0) for name in self._tables])
 
     def packer(self) -> struct.Struct:
         """Packs each operand as an address or a number, then the remaining addresses."""

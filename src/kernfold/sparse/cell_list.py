@@ -128,7 +128,7 @@ class CellList:
         inner_radius: float | None = None,
     ) -> None:
         (count, width), cells = rows.points.shape, lattice.length if lattice else 1
-        space = Space(width, bool(lattice), rows.labels is not None, cells > 1, rows.kinds is not None)
+        self.space = space = Space(width, bool(lattice), rows.labels is not None, cells > 1, rows.kinds is not None)
         self._search = Search(space, self_pairs, shells := 1 if inner_radius is None else 2)
         self._items = count, 200 + 10 * min(len(cols.points), 20_000)
         # A power of two that keeps the squares in range.
@@ -160,7 +160,7 @@ class CellList:
         self.longest: int = known
 
     def _line_up(self, rows: Cloud, cols: Cloud) -> None:
-        words, space, count = self.words, self._search.space, len(cols.points)
+        words, space, count = self.words, self.space, len(cols.points)
         buckets = max(1 << count.bit_length(), BRICK**space.axes)
         words["first_finding"] = Finding.ROW_COORDINATES if rows is cols else Finding.COL_COORDINATES
         words["mask"] = buckets - 1

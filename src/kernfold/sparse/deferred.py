@@ -104,6 +104,6 @@ class Detached(NamedTuple):
         source = self.recipe.build((size[self.turned], size[not self.turned]), arrays) if self.recipe else self.source
         assert source
         pairs = fitted(source, self.turned, size)
-        if extent.pairs not in (UNKNOWN, count := pairs.length(size)):
-            raise ValueError(f"The pair set ({source.name}) has {count} pairs, but its data has {extent.pairs}.")
+        if extent.pairs not in (UNKNOWN, count := pairs.data_length(size)):
+            raise ValueError(f"The pair set ({source.name}) needs data of {count} entries, not {extent.pairs}.")
         return pairs, extent._replace(pairs=count)

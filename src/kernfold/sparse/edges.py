@@ -1,5 +1,7 @@
 """Pairs that are listed one by one."""
 
+from collections.abc import Sequence
+
 from kernfold.formula.dtypes import INT64, index_dtype
 from kernfold.sparse.lists import Lists
 from kernfold.sparse.source import ListSource, Needs, Size
@@ -26,19 +28,25 @@ class Edges(ListSource):
         return self._listed(size, needs, self._longest[needs.turned])
 
 
-def checked_edges(tools: Tools, rows: Table, cols: Table, shape: Size | None) -> Edges:
-    """From a user's indices, which are copied."""
+def checked_indices(
+    tools: Tools, indices: Sequence[Table], lengths: Sequence[int | None], owner: str
+) -> tuple[list[Table], list[int], list[int]]:
+    """Copies of a user's indices, the least length that each needs, and a bound on how often each has one value."""
     with tools.working():
-        rows, cols = tools.cast(rows, INT64), tools.cast(cols, INT64)
-        measures = (measure for each in (rows, cols) for measure in (each.min(), each.max(), tools.most_repeats(each)))
-        found = tools.read(*measures) if len(rows) else [0, -1, 0] * 2
-        (lowest, highest, longest), sides = (found[at::3] for at in range(3)), ("row", "column")
-        for side, low, high, length in zip(sides, lowest, highest, shape or (None, None), strict=True):
+        indices = [tools.cast(each, INT64) for each in indices]
+        measures = (measure for each in indices for measure in (each.min(), each.max(), tools.most_repeats(each)))
+        found = tools.read(*measures) if len(indices[0]) else [0, -1, 0] * len(indices)
+        lowest, highest, longest = (found[at::3] for at in range(3))
+        for side, low, high, length in zip(("row", "column", "data"), lowest, highest, lengths, strict=False):
             if low < 0 or (length is not None and high >= length):
                 allowed = "0 or more" if length is None else f"below {length} and not negative"
-                raise ValueError(f"An edge has the {side} index {low if low < 0 else high}. Each must be {allowed}.")
-        least = highest[0] + 1, highest[1] + 1
-        rows, cols = (tools.cast(each, index_dtype(max(least)), copy=True) for each in (rows, cols))
+                raise ValueError(f"{owner} has the {side} index {low if low < 0 else high}. Each must be {allowed}.")
+        least = [high + 1 for high in highest]
+        return [tools.cast(each, index_dtype(max(least)), copy=True) for each in indices], least, longest
+
+
+def checked_edges(tools: Tools, rows: Table, cols: Table, shape: Size | None) -> Edges:
+    (rows, cols), least, longest = checked_indices(tools, (rows, cols), shape or (None, None), "An edge")
     edges = Edges(tools, rows, cols, shape, (longest[0], longest[1]))
-    edges.least_shape = least
+    edges.least_shape = least[0], least[1]
     return edges

@@ -30,7 +30,7 @@ class Lists(NamedTuple):
 
     def outline(self, numbered: bool) -> Outline:
         numbering = Numbering.ENTRIES if self.numbers is None else Numbering.TABLE
-        return Outline(Walk(True, numbering if numbered else Numbering.UNUSED))
+        return Outline(Walk(True, numbering if numbered else Numbering.UNUSED), entries=len(self.columns))
 
     def itinerary(self, plan: PairPlan, tools: Tools) -> Itinerary:
         schedule, total = plan.schedule, len(self.columns)

@@ -50,7 +50,7 @@ class Ranges:
         return Outline(walk, heights, widths, (heights @ widths) / max(heights @ np.diff(self.firsts), 1))
 
     def row_counts(self) -> np.ndarray:
-        _, heights, widths, _ = self.outline(False)
+        heights, widths = self.outline(False)[1:3]
         return self._in_own_order(np.repeat(widths, heights))
 
     def _in_own_order(self, by_position: np.ndarray) -> np.ndarray:
@@ -83,7 +83,7 @@ class Ranges:
         return counts, fields * (high > low)[:, None]
 
     def itinerary(self, plan: PairPlan, tools: Tools) -> Itinerary:
-        per_task, (_, heights, widths, _) = plan.schedule.rows_per_task, self.outline(False)
+        per_task, (heights, widths) = plan.schedule.rows_per_task, self.outline(False)[1:3]
         counts, pieces = self._pieces(plan.span)
         block, number = parts(-(-heights // per_task))
         # The longest first, and so those that are cut, to keep the machine full to the end.

@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from kernfold.formula.dtypes import INT64
+from kernfold.formula.node import COL, ROW
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.reductions import Selection
 from kernfold.runtime.dispatch import new_launch
@@ -69,13 +70,18 @@ class Source:
     least_shape: Size = (0, 0)
     repeats = False  # whether a row may have a column more than once
     has_ranges = False
+    # Whether pairs read their data at a third index, which is then below `data_length`.
+    shares_data = False
+    data_length = 0
     tools: Tools = HOST
+    # The stream on which all its tables have been queued, if it builds none on first need.
+    complete_on: int | None = None
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": {}}
+        return vars(self) | {"_kept": {}, "complete_on": None}
 
     def __deepcopy__(self, memo: object) -> Source:
         """A set never changes, and a copy would not mix with it."""
@@ -83,6 +89,16 @@ class Source:
 
     def count(self, size: Size) -> int:
         raise NotImplementedError
+
+    def data_indices(self) -> Table:
+        raise NotImplementedError
+
+    def along_data(self, turned: bool) -> Source:
+        """The set in which the data changes places with the rows, after any turning."""
+        raise NotImplementedError
+
+    def check_serves(self, problem: Problem) -> None:
+        """Raises if the set cannot."""
 
     def indices(self, size: Size) -> tuple[Table, Table]:
         """They may be the set's own tables, of any integer dtype."""
@@ -126,6 +142,18 @@ class Source:
 
         return self.kept(("lists", size, needs.turned, needs.ascending), build)
 
+    def launch(self, problem: Problem, extent: Extent, gpu: int | None, turned: bool, home: Home) -> Launch:
+        holder = self.holder(size := (extent.cols, extent.rows) if turned else (extent.rows, extent.cols))
+
+        def build() -> Launch:
+            home.tools.check_not_captured()
+            selects = any(isinstance(reduction, Selection) for reduction in problem.reductions)
+            needs = Needs(turned, problem.numbers_pairs, selects)
+            with home.tools.working():
+                return new_launch(problem, extent, gpu, _Route(holder, size, needs, home))
+
+        return holder.kept((problem, extent, gpu, home, turned), build)
+
     def structure(self, size: Size, needs: Needs, tools: Tools) -> Structure:
         with self.tools.working():
             found = self._structure(size, needs)
@@ -160,8 +188,8 @@ class RangeSource(Source):
         return self.kept(("ranges", size, turned, numbered), lambda: self._new_ranges(size, turned, numbered))
 
     def count(self, size: Size) -> int:
-        _, heights, widths, _ = self._ranges(size).outline(False)
-        return int(heights @ widths)
+        outline = self._ranges(size).outline(False)
+        return int(outline.heights @ outline.widths)
 
     def indices(self, size: Size) -> tuple[Table, Table]:
         return self._ranges(size).indices()
@@ -221,6 +249,10 @@ class Pairs(NamedTuple):
     def T(self) -> Pairs:  # noqa: N802
         return Pairs(self.source, not self.turned)
 
+    def along(self, axis: int) -> Pairs:
+        """The set in which `axis` changes places with the rows."""
+        return self if axis == ROW else self.T if axis == COL else Pairs(self.source.along_data(self.turned))
+
     def oriented(self, both: tuple[Kept, Kept]) -> tuple[Kept, Kept]:
         """Between the rows and columns of the source and these. It is its own inverse."""
         return (both[1], both[0]) if self.turned else both
@@ -236,6 +268,9 @@ class Pairs(NamedTuple):
         source, size = self._held(size)
         return source.kept(("count", size), lambda: source.count(size))
 
+    def data_length(self, size: Size) -> int:
+        return self.source.data_length if self.source.shares_data else self.length(size)
+
     def longest(self, size: Size) -> int:
         source, size = self._held(size)
         return source.kept(("longest", size, self.turned), lambda: source.longest(size, self.turned))
@@ -247,13 +282,4 @@ class Pairs(NamedTuple):
             return source.kept(key, lambda: tools.taken(source.row_counts(size, self.turned), source.tools))
 
     def launch(self, problem: Problem, extent: Extent, gpu: int | None, home: Home) -> Launch:
-        source, size = self._held(extent[1:3])
-
-        def build() -> Launch:
-            home.tools.check_not_captured()
-            selects = any(isinstance(reduction, Selection) for reduction in problem.reductions)
-            needs = Needs(self.turned, problem.numbers_pairs, selects)
-            with home.tools.working():
-                return new_launch(problem, extent, gpu, _Route(source, size, needs, home))
-
-        return source.kept((problem, extent, gpu, home, self.turned), build)
+        return self.source.launch(problem, extent, gpu, self.turned, home)

@@ -120,7 +120,7 @@ class Words(dict[str, Any]):
 
     def __init__(self, tools: Tools, **numbers: float) -> None:
         super().__init__(numbers)
-        self.tools, self._stream, self._tables = tools, tools.stream(), list[Table]()
+        self.tools, self.stream, self._tables = tools, tools.stream(), list[Table]()
 
     def keep(self, **tables: Table) -> None:
         """They must be contiguous."""
@@ -128,16 +128,17 @@ class Words(dict[str, Any]):
         for name, table in tables.items():
             self[name] = self.tools.address(table)
 
-    def reserve(self, dtype: str, **lengths: int) -> None:
-        """Tables that only routines use. They share one allocation."""
+    def reserve(self, dtype: str, **lengths: int) -> Table:
+        """Tables that lie one after the other in the one that it returns."""
         self._tables.append(table := self.tools.empty((sum(lengths.values()),), dtype))
         address = self.tools.address(table)
         for name, length in lengths.items():
             self[name] = address
             address += length * ITEMSIZE[dtype]
+        return table
 
     def run(self, routine: Routine, items: int, cost: int) -> None:
-        run_routine(routine, items, cost, self, self._tables, self.tools.gpu, self._stream)
+        run_routine(routine, items, cost, self, self._tables, self.tools.gpu, self.stream)
 
 
 def runs(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

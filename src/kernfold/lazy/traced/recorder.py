@@ -99,6 +99,8 @@ class Step:
         if isinstance(value, Recorded) and value._step is not None:
             step = value._step
         elif isinstance(value, PairSet):
+            if value._pairs.source.shares_data:
+                _refuse("A set of triples cannot be a part of a graph. Use it outside, or allow graph breaks.")
             name, args = value._as_call()
             step = Step(name, [torch.from_numpy(each) if _is_numpy_input(each) else each for each in args], {})
         elif _is_numpy_input(value):

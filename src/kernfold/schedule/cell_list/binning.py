@@ -34,7 +34,9 @@ def bucket_of(label: Value, bins: Sequence[Value], mask: Value) -> Value:
 
 
 def _bin(position: Value) -> Value:
-    return floor(position).at_least(-_FARTHEST_BIN).at_most(_FARTHEST_BIN).cast(INT64)
+    """NaN comes of an overflow times a scale of 0, at which all points share a bin."""
+    within = floor(position).at_least(-_FARTHEST_BIN).at_most(_FARTHEST_BIN)
+    return within.equals(within).where(within, 0).cast(INT64)
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,9 @@ class Binning:
 
     def _open_bin(self, item: Value, words: Any, number: Value) -> Value:
         axis = entry(words.picked, number) if self.space.width > MOST_AXES else number
-        offset = entry(words.given, item * self.space.width + axis) - entry(words.origin, axis)
+        # The origin may have been taken from padding.
+        origin = entry(words.origin, axis)
+        offset = entry(words.given, item * self.space.width + axis) - (abs(origin) < math.inf).where(origin, 0)
         return _bin(offset * words.scales.gather())
 
     def _wrapped(self, item: Value, words: Any, point: list[Value], cell: Value) -> tuple[list[Value], list[Value]]:

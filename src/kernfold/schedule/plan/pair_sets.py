@@ -39,6 +39,12 @@ class Outline(NamedTuple):
     heights: np.ndarray = np.zeros(0)
     widths: np.ndarray = np.zeros(0)
     mean_range: float = 0  # in columns
+    # Of lists, where the length of the data does not tell.
+    entries: int | None = None
+    largest_index: int = 0
+
+    def pairs(self, extent: Extent) -> int:
+        return extent.pairs if self.entries is None else self.entries
 
     def steps(self, rows_per_task: int) -> tuple[int, int]:
         """The columns that all tasks together visit, and the most that one does."""
@@ -141,17 +147,18 @@ def _shortest_span(work: Work, plan: PairPlan, outline: Outline, pairs: int) -> 
 def choose_pair_plan(problem: Problem, extent: Extent, machine: Machine, outline: Outline) -> PairPlan:
     body, batches = body_of(problem), int(np.prod(extent.batch))
     if isinstance(machine, VectorUnit):
-        plan = _cpu_plan(problem, machine, outline, batches, extent.pairs)
+        plan = _cpu_plan(problem, machine, outline, batches, outline.pairs(extent))
     else:
-        plan = _gpu_plan(body, machine, outline, batches, extent.pairs)
+        plan = _gpu_plan(body, machine, outline, batches, outline.pairs(extent))
     return completed_pair_plan(plan, problem, extent, outline)
 
 
 def completed_pair_plan(plan: PairPlan, problem: Problem, extent: Extent, outline: Outline) -> PairPlan:
     """With what any machine's plan says of the sizes."""
     body, batches = body_of(problem), int(np.prod(extent.batch))
-    span = max(plan.span, batches * _shortest_span(cpu_work(body), plan, outline, extent.pairs), BLOCK)
-    largest_index = max(extent.cols, extent.rows, extent.pairs) if outline.walk.by_lists else extent.cols
+    span = max(plan.span, batches * _shortest_span(cpu_work(body), plan, outline, outline.pairs(extent)), BLOCK)
+    listed = max(extent.rows, extent.pairs, outline.pairs(extent), outline.largest_index)
+    largest_index = max(extent.cols, listed if outline.walk.by_lists else 0)
     batch_rank = len(merged_batch_axes(problem, extent).lengths)
     schedule = replace(plan.schedule, batch_rank=batch_rank, index_dtype=index_dtype(largest_index))
     # Few different spans let formulas share their tables.

@@ -52,6 +52,8 @@ class Walk:
     sorted_cols: bool = False
     # Whether some ranges hold only for the lanes within a band.
     banded: bool = False
+    # Whether lanes find their lists by offsets alone. That needs no tables of lanes, but cuts and sorts no list.
+    by_offsets: bool = False
 
 
 class Role(Enum):
