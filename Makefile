@@ -1,12 +1,14 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-keops bench-pairs bench-pruning bench-solves bench-cores bench-frameworks bench-ops
+.PHONY: demo test test-full lint bench bench-aev bench-keops bench-pairs bench-pruning bench-solves bench-cores bench-frameworks bench-ops
 
 # Each job has its own environment, made on first use and again when the dependencies change.
+# torchani's vectors need none of its large dependencies.
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet --editable '.[$*]'
+	$(if $(filter demo,$*),,.venv-$*/bin/python -m pip install --quiet --no-deps torchani==2.9.0)
 	touch $@
 
 demo: .venv-demo/ready
@@ -44,6 +46,9 @@ bench-pairs: .venv-test/ready
 
 bench-frameworks: .venv-test/ready
 	.venv-test/bin/python benchmarks/frameworks.py $(ARGS)
+
+bench-aev: .venv-test/ready
+	.venv-test/bin/python benchmarks/aev.py $(ARGS)
 
 bench-keops: .venv-test/ready
 	.venv-test/bin/python benchmarks/keops_costs.py $(ARGS)

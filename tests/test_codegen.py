@@ -21,6 +21,7 @@ from kernfold.runtime import cpu_launch, cuda_launch
 from kernfold.schedule.body import body_of
 from kernfold.schedule.cell_list.binning import Binning, Lining, Space
 from kernfold.schedule.cell_list.grid import Gridding
+from kernfold.schedule.cell_list.neighbourhoods import Grouping, Linking
 from kernfold.schedule.cell_list.search import Search
 from kernfold.schedule.plan import Multiprocessors, Role, choose_plan, gpu_schedules, tensor_cores
 from kernfold.schedule.plan.gpu import core_obstacle
@@ -196,10 +197,21 @@ def test_cuda_compiles_every_reduction_on_every_form_of_pair_set(name, case, lau
 @pytest.mark.parametrize("space", [Space(5, False), Space(3, True, True, True, True)])
 def test_cuda_compiles_the_neighbour_search(space):
     searches = [Search(space, not space.kinds, 1 + space.kinds, written) for written in (None, "int32")]
+    searches += [each(space, "int32", space.kinds) for each in (Grouping, Linking)]
     for routine in [Gridding(space.axes, "float32"), Binning(space, "float32", "int32"), Lining(space), *searches]:
         source = printer.print_module([routine_kernel(routine, lanes=1)])
         for architecture in ARCHITECTURES:
             assert nvrtc.compile_cubin(source, architecture).startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+def test_cuda_compiles_the_passes_over_neighbourhoods(launches):
+    x = clouds(M, N, dtype=torch.float32, grad=True)[0]
+    kf.ops.AEV.ani2x()(torch.zeros(M, dtype=torch.long), x, torch.eye(3) * 9).sum().backward()
+    assert len(launches) == 8
+    for number, launch in enumerate(launches):
+        schedule = replace(*_pair_schedules(launch), index_dtype=("int32", "int64")[number % 2])
+        _compile_for_cuda(launch.problem, schedule, [ARCHITECTURES[number % 3]])
 
 
 def test_wide_messages_are_loaded_a_vector_at_a_time_too(launches):

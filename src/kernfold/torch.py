@@ -1,4 +1,4 @@
-"""Formulas as torch modules. Importing this also lets a process run saved modules that hold a formula."""
+"""Formulas as torch modules. Importing this also lets a process run saved modules that hold a formula or an AEV."""
 
 import inspect
 import operator
@@ -11,6 +11,7 @@ from kernfold.frameworks.dynamo import hand_over, methods_never_traced, never_tr
 from kernfold.lazy.traced import storage
 from kernfold.lazy.traced.entries import ACTIVITY
 from kernfold.lazy.traced.recorder import Recorded, Step
+from kernfold.ops import aev as _aev  # noqa: F401
 
 __all__ = ["freeze", "outside_graphs"]
 
