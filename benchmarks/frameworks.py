@@ -3,12 +3,11 @@
 import argparse
 import importlib.util
 import os
-import statistics
 import sys
 
 import numpy as np
 import torch
-from timing import hardware, median_seconds
+from timing import hardware, in_turns, median_seconds
 
 import kernfold as kf
 
@@ -77,9 +76,8 @@ def jax_over_torch(arrays, device, calls):
         results = [function(*own) for _ in range(calls)]
         return results[-1].block_until_ready()
 
-    both = [(from_torch, device), (from_jax, None)]
-    turns = [[median_seconds(call, waits_for, 0.3)[0] for call, waits_for in both] for _ in range(5)]
-    return statistics.median(ours / theirs for theirs, ours in turns)
+    by_torch, by_jax = in_turns([(from_torch, device), (from_jax, None)], 5, 0.3)
+    return by_jax / by_torch
 
 
 def points(size):
@@ -92,13 +90,9 @@ def main():
     parser.add_argument("device", choices=SIZES)
     device = parser.parse_args().device
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Before torch.compile starts its worker processes.
-    single, queued = (jax_over_torch(points(SIZES[device][-1]), device, calls) for calls in (1, 10))
-    print(
-        f"{hardware(device)}\n\nAt N = {SIZES[device][-1]:,}, a call from JAX takes {single:.3f} times as long as one "
-        f"from torch (limit {LIMIT}), and ten in a row {queued:.3f} times.\n"
-    )
-    print("| N | from | product, ms | with gradients, ms |\n|--:|---|--:|--:|")
+    largest = points(SIZES[device][-1])
+    single, queued = (jax_over_torch(largest, device, calls) for calls in (1, 10))
+    print(f"{hardware(device)}\n\n| N | from | product, ms | with gradients, ms |\n|--:|---|--:|--:|")
     for size in SIZES[device]:
         arrays = points(size)
         calls = jax_calls(arrays, device) | torch_calls([torch.tensor(each, device=device) for each in arrays])
@@ -111,7 +105,12 @@ def main():
                 np.testing.assert_allclose(got[:20].tolist(), want, atol=1e-5 * abs(want).max())
                 cells.append(f"{1e3 * seconds:.3g}")
             print(f"| {size:,} | {name} | {' | '.join([*cells, ''][:2])} |")
-    sys.exit(single > LIMIT)
+    later = jax_over_torch(largest, device, 1)
+    print(
+        f"\nAt N = {len(largest[0]):,}, a call from JAX takes {single:.3f} times as long as one from torch at the "
+        f"start, and {later:.3f} times after this table (limit {LIMIT}). Ten in a row take {queued:.3f} times as long."
+    )
+    sys.exit(max(single, later) > LIMIT)
 
 
 if __name__ == "__main__":

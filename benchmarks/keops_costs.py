@@ -3,11 +3,9 @@
 import argparse
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from pathlib import Path
@@ -15,7 +13,7 @@ from xml.etree import ElementTree
 
 import torch
 from jobs import KERNELS
-from timing import hardware
+from timing import hardware, in_turns
 
 import kernfold as kf
 from kernfold import keops
@@ -59,20 +57,6 @@ def small_calls(device):
     return calls | ({"Gaussian product in NumPy": both(product, host, NumpyLazyTensor)} if device == "cpu" else {})
 
 
-def microseconds(calls, device, rounds=200, repeats=20):
-    """The median for each call. They take turns, so that both meet the same noise."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, own in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-                wait()
-            own.append(1e6 * (time.perf_counter() - start) / repeats)
-    return map(statistics.median, times)
-
-
 def compare_calls(device):
     keops.config.gpu_available = device == "cuda"
     # On both sides, waking torch's thread for a GPU's backward pass would take far longer than what is measured.
@@ -81,7 +65,7 @@ def compare_calls(device):
     passed = []
     for name, calls in small_calls(device).items():
         torch.testing.assert_close(*([*map(torch.as_tensor, _parts(call()))] for call in calls))
-        native, through = microseconds(calls, device)
+        native, through = (1e6 * each for each in in_turns([(call, device) for call in calls], 200, 0, 20))
         passed.append(through - native < MOST_MICROSECONDS_A_CALL)
         print(f"| {name} | {native:.0f} | {through:.0f} | {through - native:.0f}{' OVER' * (not passed[-1])} |")
     return all(passed)
