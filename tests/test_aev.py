@@ -1,6 +1,7 @@
 """Atomic environment vectors against torchani, and against their definition where torchani is no reference."""
 
 import copy
+import gc
 import pickle
 import tracemalloc
 
@@ -12,6 +13,7 @@ from torch import func
 
 import kernfold as kf
 from kernfold.ops import AEV
+from kernfold.ops.aev import derivatives
 from kernfold.runtime.launch import Launch
 
 # Two of its heights are below the cutoffs.
@@ -213,24 +215,24 @@ def test_a_step_takes_eight_passes_and_plans_none_again(device, launches, monkey
     assert_same_derivatives(aev(species, moved, cell), dense_aev(aev, species, moved, cell), [x])
 
 
-def _peak_bytes(atoms, device):
+def _allocated_bytes(atoms, device):
     """Of a forward and a backward pass at the density of water. With the number of angles."""
     aev, side = AEV.ani1x(), (10 * atoms) ** (1 / 3)
     species, x = system(aev, 1, atoms, side, device, torch.float32)
     cell = side * torch.eye(3, device=device)
     angles = len(kf.pairs.neighbourhoods(x, 5.2, cell, angle_radius=3.5).angles)
     aev(species, x, cell).sum().backward()
-    tracemalloc.start()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        tracemalloc.start()
         aev(species, x, cell).sum().backward()
         tables = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+        tracemalloc.stop()
     sizes = (max(event.self_cpu_memory_usage, event.self_device_memory_usage, 0) for event in profile.events())
     return tables + sum(sizes), angles
 
 
 def test_memory_is_linear_and_holds_no_features_of_angles(device):
-    (small, _), (large, angles) = (_peak_bytes(atoms, device) for atoms in (1000, 8000))
+    (small, _), (large, angles) = (_allocated_bytes(atoms, device) for atoms in (1000, 8000))
     assert 6 * small < large < 9 * small
     # All that is ever allocated is less than one float for each angle and feature.
     assert large < angles * 32 * 4
@@ -302,20 +304,26 @@ def test_the_operator_that_saved_modules_name_keeps_its_schema():
     assert_close(torch.ops.kernfold.aev(species, x, None, None, *spelled), dense_aev(aev, species, x))
     with pytest.raises(ValueError, match="5 numbers"):
         torch.ops.kernfold.aev(species, x, None, None, 2, [3.0], *spelled[2:])
-    torch.library.opcheck(torch.ops.kernfold.aev_derivative, ([x], 0, 1, species, None, *spelled))
+    inputs = [x, random(1, 5, 24, grad=True)]
+    torch.library.opcheck(torch.ops.kernfold.aev_derivative, (inputs, 1, 1, species, None, None, *spelled))
 
 
-def test_it_compiles_once_for_any_size(device):
+def test_it_compiles_once_for_any_size_and_runs_no_pass_twice(device, launches):
     torch._dynamo.reset()
+    gc.collect()
     model = Potential().to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for seed, (molecules, atoms) in enumerate([(2, 5), (4, 7)]):
         inputs = _crystal(molecules, atoms, device, seed)
+        launches.clear()
         with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
             got = compiled(*inputs)
         leaves = [*inputs[1:3], model.weights]
         want = torch.autograd.grad(model.densely(*inputs).sum(), leaves)
+        # Another call in between must not be taken for this one.
+        compiled(*_crystal(molecules, atoms, device, seed + 5))
         torch.testing.assert_close(torch.autograd.grad(got.sum(), leaves), want)
+        assert sum(bool(launch.itinerary) for launch in launches) == 3 + 8 and not derivatives._living
     with torch.inference_mode():
         assert_close(compiled(*inputs[:2]), model.densely(*inputs[:2]))
         with pytest.raises(ValueError, match="species are out of range"):

@@ -34,6 +34,6 @@ def run_routine(
     (kernel, names, packer), tasks = _loaded(routine, gpu), -(-items // ITEMS_PER_TASK)
     arguments = packer.pack(items, *[words[name] for name in names])
     if gpu is None:
-        run_tasks(kernel, arguments, tasks, cost * ITEMS_PER_TASK, arrays, 0)
+        run_tasks(kernel, arguments, tasks, cost * ITEMS_PER_TASK, arrays, 0, cost * ITEMS_PER_TASK)
     else:
         kernel(tasks, stream, arguments)

@@ -1,7 +1,8 @@
 """The operators that stand for an AEV in torch's graphs.
 
 Saved modules name `kernfold::aev`, so its schema must stay as it is. Run on values, it is the eager code. Traced
-without them, it becomes `kernfold::aev_derivative`, which hides the lengths that depend on neighbours.
+without them, it becomes `kernfold::aev_derivative`, which hides the lengths that depend on neighbours. torch.compile
+keeps calls of that in its cache on disk, so with another schema it needs another name.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, Final
 
 import torch
 
+from kernfold.ops.aev.derivatives import Tensors, derivative, inputs_before
 from kernfold.ops.aev.vectors import Constants, environment_vectors
 
 _CONSTANTS: Final = "int num_species, float[] numbers, float[] radial_shifts, float[] angular_shifts, float[] angles"
@@ -42,45 +44,22 @@ def aev(species: Any, coordinates: Any, cell: Any, pbc: Any, *spelled: Any) -> t
         return environment_vectors(as_constants(*spelled), species, coordinates, cell, pbc)
     inputs = [coordinates] if cell is None else [coordinates, cell]
     pbc = None if pbc is None else torch.as_tensor(pbc)
-    found: torch.Tensor = torch.ops.kernfold.aev_derivative(inputs, 0, len(inputs), species, pbc, *spelled)[0]
+    found: torch.Tensor = torch.ops.kernfold.aev_derivative(inputs, 0, len(inputs), species, pbc, None, *spelled)[0]
     return found
 
 
-def _inputs_before(order: int, leaves: int) -> int:
-    """How many inputs the order before has. Each order adds the cotangents of the results of the one before."""
-    inputs, results = leaves, 1
-    for _ in range(order - 1):
-        inputs, results = inputs + results, inputs
-    return inputs
+def _run(inputs: Tensors, order: int, leaves: int, species: Any, pbc: Any, token: Any, *spelled: Any) -> list[Any]:
+    def function(coordinates: torch.Tensor, cell: torch.Tensor | None = None) -> torch.Tensor:
+        return environment_vectors(as_constants(*spelled), species, coordinates, cell, pbc)
+
+    return derivative(function, inputs, token, order, leaves)
 
 
-def _derivative(inputs: Sequence[Any], order: int, leaves: int, species: Any, pbc: Any, *spelled: Any) -> list[Any]:
-    """Order 0 is the AEV of the `leaves`, the coordinates and any cell. Each other is the pullback of the last."""
+def _empty(inputs: Tensors, order: int, leaves: int, species: Any, pbc: Any, token: Any, *spelled: Any) -> list[Any]:
+    found = [each.new_empty(each.shape) for each in inputs[: inputs_before(order, leaves)]]
     if not order:
-        cell = inputs[1] if leaves > 1 else None
-        return [environment_vectors(as_constants(*spelled), species, inputs[0], cell, pbc)]
-    count = _inputs_before(order, leaves)
-    results = _derivative(inputs[:count], order - 1, leaves, species, pbc, *spelled)
-    # Only an outer order differentiates in the cotangents.
-    is_inner = inputs[-1].requires_grad
-    return list(torch.autograd.grad(results, inputs[:count], inputs[count:], create_graph=is_inner))
-
-
-def _run(inputs: Sequence[torch.Tensor], order: int, leaves: int, *rest: Any) -> list[torch.Tensor]:
-    tracked = _inputs_before(order, leaves) if order else 0
-    # An operator runs below autograd, which this turns on again.
-    with torch.inference_mode(False):
-        own = [each.clone() if each.is_inference() else each for each in inputs]
-        own = [each.detach().requires_grad_(at < tracked) for at, each in enumerate(own)]
-        return [each.contiguous() for each in _derivative(own, order, leaves, *rest)]
-
-
-def _empty(
-    inputs: Sequence[torch.Tensor], order: int, leaves: int, species: Any, pbc: Any, *spelled: Any
-) -> list[torch.Tensor]:
-    if order:
-        return [each.new_empty(each.shape) for each in inputs[: _inputs_before(order, leaves)]]
-    return [inputs[0].new_empty((*species.shape, sum(as_constants(*spelled).widths)))]
+        found = [inputs[0].new_empty((*species.shape, sum(as_constants(*spelled).widths)))]
+    return [*found, torch.empty(1, dtype=torch.int64, device="cpu")]
 
 
 class _Call:
@@ -89,35 +68,35 @@ class _Call:
     def __init__(self, order: int, leaves: int, spelled: Sequence[Any]) -> None:
         self.order, self.leaves, self.spelled = order, leaves, spelled
 
-    def raised(self, by: int, species: Any, pbc: Any, *inputs: Any) -> tuple[Any, ...]:
-        results: tuple[Any, ...] = _Derivative.apply(  # type: ignore[no-untyped-call]
-            _Call(self.order + by, self.leaves, self.spelled), species, pbc, *inputs
-        )
-        return results
+    def raised(self, by: int, *tensors: Any) -> tuple[Any, ...]:
+        """The results of a higher order, and its token."""
+        call = _Call(self.order + by, self.leaves, self.spelled)
+        return tuple(_Derivative.apply(call, *tensors))  # type: ignore[no-untyped-call]
 
 
 class _Derivative(torch.autograd.Function):
     @staticmethod
-    def forward(call: _Call, species: Any, pbc: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+    def forward(call: _Call, token: Any, species: Any, pbc: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
         with torch._C._AutoDispatchBelowAutograd():
-            found = torch.ops.kernfold.aev_derivative(inputs, call.order, call.leaves, species, pbc, *call.spelled)
-        return tuple(found)
+            operator = torch.ops.kernfold.aev_derivative
+            return tuple(operator(inputs, call.order, call.leaves, species, pbc, token, *call.spelled))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-        ctx.call, ctx.shapes = inputs[0], [(each.shape, each.dtype, each.device) for each in output]
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
+        ctx.call, ctx.results = inputs[0], [(each.shape, each.dtype, each.device) for each in output[:-1]]
+        ctx.mark_non_differentiable(output[-1])
+        ctx.save_for_backward(output[-1], *inputs[2:])
+        ctx.save_for_forward(output[-1], *inputs[2:])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[Any, ...]:
-        return None, None, None, *ctx.call.raised(1, *ctx.saved_tensors, *cotangents)
+        return None, None, None, None, *ctx.call.raised(1, *ctx.saved_tensors, *cotangents[:-1])[:-1]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
         """The transpose of the pullback, which is linear in its cotangents."""
-        zeros = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.shapes]
-        return tuple(ctx.call.raised(2, *ctx.saved_tensors, *zeros, *tangents[3:])[-len(zeros) :])
+        zeros = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.results]
+        return *ctx.call.raised(2, *ctx.saved_tensors, *zeros, *tangents[4:])[-1 - len(zeros) : -1], None
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], call: _Call, *tensors: Any) -> tuple[tuple[Any, ...], int]:
@@ -128,8 +107,8 @@ class _Derivative(torch.autograd.Function):
         return tuple(map(torch.stack, zip(*map(entry, range(info.batch_size)), strict=True))), 0
 
 
-def _differentiated(inputs: Any, order: int, leaves: int, species: Any, pbc: Any, *spelled: Any) -> list[Any]:
-    return list(_Call(order, leaves, spelled).raised(0, species, pbc, *inputs))
+def _differentiated(inputs: Any, order: int, leaves: int, species: Any, pbc: Any, token: Any, *spelled: Any) -> Any:
+    return list(_Call(order, leaves, spelled).raised(0, token, species, pbc, *inputs))
 
 
 _LIBRARY.define(
@@ -137,7 +116,8 @@ _LIBRARY.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _LIBRARY.define(
-    f"aev_derivative(Tensor[] inputs, int order, int leaves, Tensor species, Tensor? pbc, {_CONSTANTS}) -> Tensor[]",
+    "aev_derivative(Tensor[] inputs, int order, int leaves, Tensor species, Tensor? pbc, Tensor? token, "
+    f"{_CONSTANTS}) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
 )
 _LIBRARY.impl("aev", aev, "CompositeImplicitAutograd")

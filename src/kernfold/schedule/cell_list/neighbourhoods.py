@@ -129,20 +129,18 @@ class Linking(_Tabulating):
         b = edge.builder
         number = entry(words.neighbours, edge) * words.kind_count * 2 + first_class + self._kind(words, centre)
         bounds = entry(words.bounds, number), entry(words.bounds, number + 1)
-        found = Cell(edge, varying=False)
+        found, matches = Cell(edge, varying=False), Cell(edge * 0, varying=False)
         for other in b.loop(*bounds):
-            found.set(entry(words.neighbours, other).equals(centre).where(other, found.get()))
+            is_match = entry(words.neighbours, other).equals(centre)
+            found.set(is_match.where(other, found.get()))
+            matches.set(matches.get() + is_match.cast(INT64))
         if self.space.periodic:
-            own = fields(words.edge_images, edge, self.space.width)
-
-            def leads_back(other: Value) -> Value:
-                images = map(Value.__add__, own, fields(words.edge_images, other, self.space.width))
-                return all_of([entry(words.neighbours, other).equals(centre), *(each.equals(0) for each in images)])
-
             # Only in a small cell does the neighbour see several images of the centre.
-            with b.when(~leads_back(found.get())):
+            with b.when(matches.get() > 1):
                 for other in b.loop(*bounds):
-                    found.set(leads_back(other).where(other, found.get()))
+                    own, its = (fields(words.edge_images, each, self.space.width) for each in (edge, other))
+                    is_opposite = all_of(each.equals(0) for each in map(Value.__add__, own, its))
+                    found.set((entry(words.neighbours, other).equals(centre) & is_opposite).where(other, found.get()))
         put(words.mirrors, edge, found.get())
 
     def _list_angles(self, edge: Value, words: Any, centre: Value, kind: Value, bounds: Value) -> None:
