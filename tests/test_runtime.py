@@ -74,6 +74,15 @@ def test_large_calls_use_every_thread(monkeypatch, m, n):
     assert _threads_at_work(monkeypatch, m, n) == 3
 
 
+def test_a_thread_takes_short_neighbouring_tasks_in_runs(monkeypatch):
+    kf.set_num_threads(2)
+    runs, help_with_tasks = [], threads._help
+    monkeypatch.setattr(threads, "_help", lambda *args: (runs.append(args[4]), help_with_tasks(*args)))
+    x, y = clouds(2_000_000, 3)
+    assert_close(lazy_gauss(x, y).sum(1), dense_gauss(x, y).sum(1))
+    assert runs and min(runs) > 10
+
+
 def test_where_the_thread_count_comes_from(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 3, 4, 5, 9}, raising=False)
     monkeypatch.setattr(cores, "quota_cores", lambda: None)

@@ -47,8 +47,6 @@ class Itinerary(NamedTuple):
     tables: Mapping[str, Any]
     stages: Sequence[Stage]
     band: tuple[int, int] = (0, 0)
-    # If the tables are parts of one array, the only one in `tables`: the first byte of each.
-    starts: Mapping[str, int] = {}
 
 
 class Partition(NamedTuple):
@@ -83,7 +81,8 @@ def dense_steps(plan: Plan, extent: Extent, result_words: int) -> tuple[list[Ste
     sizes = DenseSizes(extent.rows, extent.cols, plan.batches, plan.row_blocks, plan.splits, plan.span)
     groups = plan.batches * plan.row_blocks
     merge = Step(groups * plan.schedule.rows_per_lane, _merge_cost(plan.splits, result_words), sizes)
-    return [Step(plan.tasks, plan.task_cost, sizes), merge], groups * (plan.splits + plan.schedule.split)
+    fold = Step(plan.tasks, plan.task_cost, sizes, dearest=plan.task_cost)
+    return [fold, merge], groups * (plan.splits + plan.schedule.split)
 
 
 def staged_steps(
