@@ -1,5 +1,7 @@
 """On the CPU, wide formulas go by register blocks. That changes no score by a bit."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -50,6 +52,16 @@ def assert_blocked(launches):
 def _the_blocks_of_large_calls(monkeypatch):
     monkeypatch.setattr(plans, "SMALL_CALL", 0)
     launch_for.cache_clear()
+
+
+@pytest.mark.parametrize("cols", [COLS, 20_000])
+def test_wide_points_are_prefetched_up_to_and_past_their_end(cols, launches):
+    x, y = clouds(ROWS, cols, 64)
+    assert_close(lazy_sqdist(x, y).min(1), torch.cdist(x, y).amin(1) ** 2, 1e-11)
+    (launch,) = launches
+    # For reading, into the first cache: each line of some columns, and a loop over the next rows.
+    prefetches = re.findall(r"call void @llvm\.prefetch\.p0\(ptr \S+, i32 0, i32 3", launch.source())
+    assert len(prefetches) == 8 * launch.plan.schedule.chunk + 1
 
 
 def test_a_small_call_takes_smaller_blocks_for_the_same_scores(monkeypatch, launches):

@@ -83,7 +83,10 @@ class BlockedColumns:
     def _contract(self, node: Node, earlier: Sequence[Node], first: Value, count: Value) -> None:
         nodes, run = at_each_column([node], earlier), self._evaluator.run_length(node)
         if not run or node.attr.turns <= run:
+            chunk = self._task.schedule.chunk
             for positions, scopes in self._chunks(earlier, first, count):
+                if not earlier:
+                    self._task.prefetch_columns(first + positions[0] + 2 * chunk, chunk)
                 self._evaluator.evaluate(nodes, scopes)
                 for position, scope in zip(positions, scopes, strict=True):
                     self._keep(node, position, scope)

@@ -113,6 +113,7 @@ class Folding:
     def _visit_blocks(self, study: Blockable, may_be_fast: Value | None) -> None:
         task, b = self.task, self.task.builder
         blocks = BlockedColumns(task, study, self._evaluator, self._row_values, self.accumulators)
+        task.prefetch_next_rows()
         for _ in task.spans():
             blocks.visit(task.stop if may_be_fast is None else may_be_fast.where(task.stop, task.start))
             if may_be_fast is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernfold.formula.dtypes import BOOL, INT64, ITEMSIZE
-from kernfold.formula.node import COL, ROW, Axes
+from kernfold.formula.node import COL, ROW, Axes, Node
 from kernfold.problem.problem import Problem
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.ir import Builder, Value
@@ -139,6 +139,16 @@ class Task:
     def prefetch(self, position: Value) -> None:
         """Start loading what the step at some later position needs."""
         raise NotImplementedError
+
+    def prefetch_next_rows(self) -> None:
+        """Start loading the rows of the task that the thread is likely to take next."""
+
+    def prefetch_columns(self, first: Value, count: int) -> None:
+        """Start loading so many columns, if they follow each other in memory."""
+
+    def _operands_along(self, axis: int) -> list[tuple[int, Node]]:
+        slots = dict.fromkeys(leaf.attr[0] for leaf in self._problem.leaves if leaf.attr[1] == (axis,))
+        return [(slot, self._problem.operands[slot]) for slot in slots]
 
     def _size(self, name: str) -> Value:
         return self.builder.argument(self.layout.size(name))

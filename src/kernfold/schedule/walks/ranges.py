@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from kernfold.formula.dtypes import INT32, INT64, ITEMSIZE, LARGEST
-from kernfold.formula.node import COL, PAIR, ROW, Node
+from kernfold.formula.node import COL, PAIR, ROW
 from kernfold.problem.problem import Problem
 from kernfold.schedule.ir import CACHE_LINE, Builder, Value
 from kernfold.schedule.plan import Numbering, Schedule
@@ -87,10 +87,6 @@ class RangesTask(StageTask):
             size, per_step = self.own_rows * leaf.size, CACHE_LINE // (2 * ITEMSIZE[leaf.dtype])
             step = ((position - self.start) * per_step).at_most(size - 1)
             self.builder.perform("prefetch", self._arrays[slot].advance(self._first_row * leaf.size + step), attr=size)
-
-    def _operands_along(self, axis: int) -> list[tuple[int, Node]]:
-        slots = dict.fromkeys(leaf.attr[0] for leaf in self._problem.leaves if leaf.attr[1] == (axis,))
-        return [(slot, self._problem.operands[slot]) for slot in slots]
 
     def _prefetch_lines(self, start: Value, count: int, dtype: str) -> None:
         for element in range(0, count, CACHE_LINE // ITEMSIZE[dtype])[:_MOST_PREFETCHED_LINES]:
