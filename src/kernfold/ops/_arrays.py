@@ -16,9 +16,8 @@ def library(array: Array) -> str | None:
         return "torch"
     if isinstance(array, np.ndarray):
         return "NumPy"
-    if hasattr(array, "aval"):
-        return "JAX"
-    return "CuPy" if type(array).__module__.startswith("cupy") else None
+    home = type(array).__module__.partition(".")[0]
+    return "JAX" if home in ("jax", "jaxlib") else "CuPy" if home == "cupy" else None
 
 
 def namespace(array: Array) -> Any:
@@ -62,15 +61,23 @@ def cast(array: Array, dtype: Any) -> Array:
 
 def beside(array: Array, like: Array) -> Array:
     """As an array of the kind of `like`, on its device."""
-    if library(array) != library(like):
+    xp, name = namespace(like), library(like)
+    if library(array) != name:
         array = to_host(array).copy()
-    xp = namespace(like)
-    return xp.as_tensor(array, device=like.device) if library(like) == "torch" else xp.asarray(array)
+        # A traced or a sharded array has no one device.
+        if name == "JAX" and hasattr(getattr(like, "device", None), "platform"):
+            return xp.asarray(array, device=like.device)
+    return xp.as_tensor(array, device=like.device) if name == "torch" else xp.asarray(array)
 
 
 def arange(count: int, like: Array) -> Array:
     xp = namespace(like)
     return xp.arange(count, device=like.device) if library(like) == "torch" else xp.arange(count)
+
+
+def stable_order(keys: Array) -> Array:
+    # CuPy's sort is always stable.
+    return namespace(keys).argsort(keys, **({} if library(keys) == "CuPy" else {"stable": True}))
 
 
 def detached(array: Array) -> Array:

@@ -54,7 +54,9 @@ class Clouds:
         return values if self._members is None else self.members(kf.rows(values, axis=-1)).sum(axis=-2)
 
     def variance(self, points: Array, shares: Array) -> Array:
-        """The mean over the axes, for weights that add up to 1 in each cloud. Two passes, so that nothing cancels."""
-        w_j = kf.cols(shares, axis=-1)
-        means = self.members(w_j[..., None] * kf.cols(points)).sum(axis=-2)
+        """The mean over the axes, for weights that add up to 1 in each cloud."""
+        w_j, y_j = kf.cols(shares, axis=-1), kf.cols(points)
+        means = self.members(w_j[..., None] * y_j).sum(axis=-2)
+        # Otherwise the rounding of the weights would give equal points a variance.
+        means = means + self.members(w_j[..., None] * (y_j - kf.rows(means))).sum(axis=-2, prune=False)
         return self.members(w_j * squared_distances(means, points)).sum(axis=-1, prune=False) / points.shape[-1]

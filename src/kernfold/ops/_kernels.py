@@ -17,8 +17,8 @@ def log_sums(kernel: str, d2: kf.LazyArray, h: Any, weights: kf.LazyArray | None
         return (-d2.sqrt() / h).logsumexp(axis=-1, weights=weights)
     reach = d2.sqrt() / h if kernel in ("linear", "cosine") else d2 / (h * h)
     if kernel == "tophat":
-        # The product lets a NaN through.
-        inside = 1 + 0 * reach
+        # Unlike a plain 1, this lets a NaN through.
+        inside = kf.maximum(reach, 1)
     else:
         # Near the edge, a sine stays accurate and positive where the cosine would not.
         inside = (math.pi / 2 * (1 - reach)).sin() if kernel == "cosine" else 1 - reach

@@ -1,11 +1,17 @@
 """The graph that joins the points within a radius of each other."""
 
-from typing import Any
+from typing import Any, Final
 
 import kernfold as kf
 from kernfold.ops._arguments import check_choice, check_finite, labels, nonnegative, one_set, reals, whole_number
-from kernfold.ops._arrays import Array, arange, beside, cast, detached, namespace, with_float64
+from kernfold.ops._arrays import Array, arange, beside, cast, detached, namespace, stable_order, to_host, with_float64
+from kernfold.ops._clouds import within_clouds
 from kernfold.ops._knn_graph import FLOWS, edge_index, nearest_nodes
+from kernfold.ops._metrics import squared_distances
+
+# A cell list uses no more.
+_MOST_LISTED_AXES: Final = 3
+_SAMPLE: Final = 512
 
 
 def radius_graph(
@@ -33,21 +39,33 @@ def radius_graph(
     most = None if max_num_neighbors is None else whole_number(max_num_neighbors, "max_num_neighbors")
     if cell is None and return_shifts:
         raise ValueError("return_shifts is for a periodic cell. Pass cell=, with its vectors as rows.")
-    xp = namespace(x)
     check_finite(x, "radius_graph")
-    if most is not None and most < x.shape[0] and cell is None and pbc is None:
+    is_open = cell is None and pbc is None
+    if most is not None and is_open and _is_crowded(x, r, batch, most):
         return _nearest_within(x, r, batch, loop, most, flow)
 
     cell = None if cell is None else beside(reals(cell, "cell"), x)
     pairs = kf.pairs.within(x, x, r, cell, pbc, batch_x=batch, self_pairs=loop)
     targets, sources = pairs.indices()
-    kept = slice(None) if most is None or cell is None else _nearest_images(x, pairs, targets, sources, most)
-    ends = [sources[kept], targets[kept]]
-    edges = xp.stack(ends if flow == FLOWS[0] else ends[::-1])
-    if not return_shifts:
+    is_trimmed = most is not None and bool((targets[most:] == targets[:-most]).any())
+    shifts = pairs.shift(cell).values() if cell is not None and (return_shifts or is_trimmed) else None
+    kept = _among_nearest(x, targets, sources, shifts, most) if most and is_trimmed else slice(None)
+    edges = namespace(x).stack([sources[kept], targets[kept]][:: 1 if flow == FLOWS[0] else -1])
+    if shifts is None or not return_shifts:
         return edges
-    shifts = pairs.shift(cell).values()[kept]
-    return edges, shifts if flow == FLOWS[0] else -shifts
+    return edges, cast(shifts[kept] if flow == FLOWS[0] else -shifts[kept], x.dtype)
+
+
+def _is_crowded(x: Array, r: float, batch: Array, most: int) -> bool:
+    """Whether listing all the pairs in range would cost more than a search for the nearest, as a sample shows."""
+    if most >= x.shape[0]:
+        return False
+    if x.shape[1] > _MOST_LISTED_AXES:
+        return True
+    some = slice(None, None, x.shape[0] // _SAMPLE + 1)
+    is_near = within_clouds(squared_distances(x[some], x) <= r * r, None if batch is None else batch[some], batch)
+    counts = to_host(is_near.sum(axis=1))
+    return bool(counts.mean() > most)
 
 
 def _nearest_within(x: Array, r: float, batch: Array, loop: bool, most: int, flow: str) -> Array:
@@ -59,14 +77,19 @@ def _nearest_within(x: Array, r: float, batch: Array, loop: bool, most: int, flo
         return cast(edge_index(sources, (lengths <= r) & (sources >= 0), flow), index_dtype)
 
 
-def _nearest_images(x: Array, pairs: kf.pairs.PairSet, targets: Array, sources: Array, most: int) -> Array:
-    """The places of the edges to keep. A source may come several times, so each edge gets a column of its own."""
-    xp, count = namespace(x), targets.shape[0]
-    if not (targets[most:] == targets[: max(count - most, 0)]).any():
-        return slice(None)
-    lengths = ((kf.rows(x) - kf.cols(x) - pairs.shift()) ** 2).sum(-1).detach().values()
-    # A loop comes before the point's duplicates.
-    lengths = xp.where((targets == sources) & (lengths == 0), -1, lengths)
-    of_target = kf.pairs.edges(targets, arange(count, x), shape=(x.shape[0], count))
-    _, places = kf.cols(lengths).on(of_target).kmin(most, axis=1)
-    return places[places >= 0]
+def _among_nearest(x: Array, targets: Array, sources: Array, shifts: Array | None, most: int) -> Array:
+    """Which edges to keep. A source may come several times, so each edge of a crowded target gets its own column."""
+    xp = namespace(x)
+    is_contested = (xp.bincount(targets) > most)[targets]
+    places = xp.where(is_contested)[0]
+    # Ties then go to the lowest source.
+    places = places[stable_order(sources[places])]
+    i, j, count = targets[places], sources[places], places.shape[0]
+    with with_float64(x):
+        vectors = cast(x[j], xp.float64) - cast(x[i], xp.float64) + (0 if shifts is None else detached(shifts)[places])
+        squares = (vectors * vectors).sum(1)
+        # A loop comes before the point's duplicates.
+        squares = xp.where((i == j) & (squares == 0), -1, squares)
+        of_target = kf.pairs.edges(i, arange(count, x), shape=(x.shape[0], count))
+        _, winners = kf.cols(squares).on(of_target).kmin(most, axis=1)
+        return ~is_contested | (xp.bincount(places[winners[winners >= 0]], minlength=targets.shape[0]) > 0)

@@ -1,7 +1,8 @@
 """Keep each point's nearest centre as the centres move, and pass over the points whose label cannot have changed.
 
 A point's lead is how much nearer its centre is than any other, at least. By the triangle inequality, a step takes from
-it no more than that centre's move and the largest of the others (Hamerly's bound).
+it no more than that centre's move and the largest of any (Hamerly's bound). Only the centres within the point's reach
+of its own count, which is the sum of its two least distances: the others are beyond the second wherever they came from.
 """
 
 from typing import Final
@@ -9,37 +10,54 @@ from typing import Final
 import numpy as np
 
 import kernfold as kf
+from kernfold.ops._arrays import Array
 from kernfold.ops._kmeans.samples import Samples
 from kernfold.ops._metrics import squared_distances
 
 # Well above the relative error of a distance.
 _MARGIN: Final = 1e-5
-# Keeping a lead costs a point about as much as meeting so many coordinates of centres, and so does picking it out.
-_UPKEEP: Final = 1024
+# Reaches are rounded up to so many rings, of which so many make a factor of 2.
+_RINGS: Final = 24
+_RINGS_AN_OCTAVE: Final = 3
 # In fewer dimensions, finding the second nearest centre costs more than it saves.
 _FEWEST_AXES: Final = 8
-# Once leads have not paid, so many steps go without them.
-_PAUSE: Final = 6
+# A cluster needs so many points to pay for comparing its centre with the others.
+_FEWEST_POINTS: Final = 16
+# One point in so many tries whether leads would pay.
+_TRIAL_STRIDE: Final = 97
+_LONGEST_PAUSE: Final = 16
+
+# For few points, building the formula would be much of a step.
+_nearest_centres: Final = kf.prepare(squared_distances, "argmin", axis=1)
+
+
+def _break_even(k: int, x: np.ndarray) -> float:
+    """The share of points in doubt up to which leads pay. Costs are a point's, in words of centres that it meets."""
+    words = x[0].nbytes / 4
+    meeting, picking, upkeep = (k + 13) * words, 12 * words + 600, 300 + 5e7 / len(x)
+    return float((meeting - upkeep) / (1.25 * meeting + picking))
 
 
 class Labeller:
     """For NumPy. `labels` are those that `argmin` over all centres would give."""
 
     def __init__(self, samples: Samples) -> None:
-        self._samples, axes = samples, samples.x.shape[1]
-        work = samples.k * axes
-        self._may_keep_leads = samples.k > 1 and axes >= _FEWEST_AXES and work >= _UPKEEP
-        self._most_in_doubt = 0.8 * work / (work + _UPKEEP) * len(samples.x)
-        self._leads: np.ndarray | None = None
-        # The first moves are too large for leads.
-        self._pause = 1
+        self._samples, (count, axes) = samples, samples.x.shape
+        self._most_in_doubt = _break_even(samples.k, samples.x)
+        is_large = samples.k > 1 and count >= _FEWEST_POINTS * samples.count * samples.k
+        self._may_keep_leads = is_large and axes >= _FEWEST_AXES and self._most_in_doubt > 0.25
+        self._has_leads = False
+        # The steps that are yet to go without leads, and those of the next such pause. The first moves are large.
+        self._waiting, self._pause = 1, 1
+        if self._may_keep_leads:
+            self._leads, self._cells, self._picked = np.empty(count), np.empty(count, np.intp), np.empty_like(samples.x)
 
     def start(self, centres: np.ndarray) -> None:
         self.labels = self._nearest(centres, None)
 
     def follow(self, centres: np.ndarray, moves: np.ndarray, is_running: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Relabels the clouds that are running. Returns the points that change cluster, and their former labels."""
-        is_in_doubt = self._in_doubt(moves)
+        is_in_doubt = self._in_doubt(centres, moves)
         if not is_running.all():
             is_live = self._samples.at_points(is_running)
             is_in_doubt = is_live if is_in_doubt is None else is_in_doubt & is_live
@@ -50,37 +68,69 @@ class Labeller:
         self.labels[points] = labels[changed]
         return points, former
 
-    def _in_doubt(self, moves: np.ndarray) -> np.ndarray | None:
+    def _in_doubt(self, centres: np.ndarray, moves: np.ndarray) -> np.ndarray | None:
         """None stands for all points. It also decides whether this step keeps leads."""
-        if self._leads is None:
-            self._pause -= 1
-            if self._may_keep_leads and self._pause < 0:
-                self._leads = np.zeros(len(self.labels))
-            return None
-        lengths = np.sqrt((moves * moves).sum(1)).reshape(self._samples.count, -1) * (1 + _MARGIN)
-        second, largest = np.sort(lengths)[:, -2:].T[..., None]
-        self._leads -= (lengths + np.where(lengths == largest, second, largest)).reshape(-1).take(self.labels)
-        is_in_doubt: np.ndarray = ~(self._leads > 0)
-        if np.count_nonzero(is_in_doubt) <= self._most_in_doubt:
-            return is_in_doubt
-        self._leads, self._pause = None, _PAUSE - 1
+        if self._has_leads:
+            self._leads -= self._losses(centres, moves).take(self._cells)
+            is_in_doubt: np.ndarray = ~(self._leads > 0)
+            if np.count_nonzero(is_in_doubt) <= self._most_in_doubt * len(is_in_doubt):
+                return is_in_doubt
+            self._rest()
+        elif self._waiting:
+            self._waiting -= 1
+        elif self._may_keep_leads:
+            self._try_leads(centres, moves)
         return None
 
-    def _nearest(self, centres: np.ndarray, points: np.ndarray | None) -> np.ndarray:
+    def _rest(self) -> None:
+        self._has_leads, self._waiting, self._pause = False, self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+
+    def _try_leads(self, centres: np.ndarray, moves: np.ndarray) -> None:
+        # The rings lie around the usual distance between neighbouring centres. The outermost has no end.
+        spacing = np.sqrt(np.median(self._between(centres).kmin(2, axis=2)[0][..., 1]))
+        self._innermost = float(np.log2(spacing)) - 2 if 0 < spacing < np.inf else 0.0
+        self._rings = 2 ** (self._innermost + np.arange(_RINGS) / _RINGS_AN_OCTAVE)
+        self._rings[-1] = np.inf
+        self._has_leads, self._leads[:], self._cells[:] = True, np.inf, 0
+        trial = np.arange(0, len(self.labels), _TRIAL_STRIDE)
+        self._nearest(centres, trial)
+        # Leads are not always fresh, so a point is in doubt about as often as its lead is under two steps' loss.
+        if (self._leads[trial] < 2 * self._losses(centres, moves)[self._cells[trial]]).mean() > self._most_in_doubt:
+            self._rest()
+
+    def _between(self, centres: np.ndarray) -> kf.LazyArray:
+        by_cloud = centres.reshape(self._samples.count, self._samples.k, -1)
+        return squared_distances(by_cloud, by_cloud)
+
+    def _losses(self, centres: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        """What a lead may have lost, for each centre and ring."""
+        lengths = np.sqrt((moves * moves).sum(1)).reshape(self._samples.count, -1) * (1 + _MARGIN)
+        # One per cent covers the roundings of reaches, rings and distances.
+        is_beyond = self._between(centres)[..., None] > (1.01 * self._rings) ** 2
+        largest = kf.where(is_beyond, 0, kf.cols(lengths, axis=-1)[..., None]).max(axis=2, prune=False)
+        losses: np.ndarray = lengths[..., None] + largest
+        return losses.reshape(-1)
+
+    def _nearest(self, centres: np.ndarray, points: np.ndarray | None) -> Array:
         """The labels of these points, or of all. It renews their leads."""
         samples = self._samples
+        if points is None and not self._has_leads and samples.count == 1:
+            return _nearest_centres(samples.x, centres)
         if points is None:
             squares = samples.squares_to(centres)
         else:
-            squares = squared_distances(samples.x.take(points, 0), centres)
+            # Fresh memory would cost more than the copy.
+            room = self._picked[: len(points)] if self._may_keep_leads else None
+            squares = squared_distances(samples.x.take(points, 0, room, "clip"), centres)
             if samples.cloud_of_point is not None:
                 squares = squares.on(kf.pairs.segments(samples.cloud_of_point[points], samples.cloud_of_centre))
-        labels: np.ndarray
-        if self._leads is None:
-            labels = squares.argmin(axis=1)
-            return labels
-        best, labels = squares.kmin(2, axis=1)
+        if not self._has_leads:
+            return squares.argmin(axis=1)
+        best, both = squares.kmin(2, axis=1)
         # A square that has overflowed says only that the distance is large.
-        first, second = np.sqrt(best.clip(max=np.finfo(best.dtype).max)).T
-        self._leads[slice(None) if points is None else points] = second * (1 - _MARGIN) - first * (1 + _MARGIN)
-        return labels[:, 0]
+        first, second = np.sqrt(np.minimum(best.T, np.finfo(best.dtype).max, order="C"))
+        rings = np.ceil((np.log2(first + second) - self._innermost) * _RINGS_AN_OCTAVE).clip(0, _RINGS - 1)
+        labels, where = both[:, 0].copy(), slice(None) if points is None else points
+        self._leads[where] = second * (1 - _MARGIN) - first * (1 + _MARGIN)
+        self._cells[where] = labels * _RINGS + rings.astype(np.intp)
+        return labels

@@ -1,11 +1,11 @@
 """Lloyd's algorithm: label each point with its nearest centre, move each centre to the mean of its points."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernfold.ops._arrays import Array, beside, cast, library, to_host
+from kernfold.ops._arrays import Array, beside, cast, library, namespace, stable_order, to_host
 from kernfold.ops._kmeans.samples import Samples
 from kernfold.ops._kmeans.steps import Steps
 
@@ -31,9 +31,7 @@ def lloyd(steps: Steps, centres: Array, max_iter: int, tol: float, advance: Call
     for _ in range(max_iter):
         means, is_empty, relabelled = steps.take(centres, is_running)
         moves = ((means - centres) ** 2).reshape(samples.count, -1).sum(1)
-        # The step's one wait for a GPU.
-        facts = (moves, relabelled, is_empty.reshape(samples.count, -1).any(1))
-        moves, relabelled, has_empty = to_host(xp.stack([cast(each, moves.dtype) for each in facts]))
+        moves, relabelled, has_empty = _read(moves, relabelled, is_empty.reshape(samples.count, -1).any(1))
         goes_on = (relabelled > 0) & (moves > least_move)
         if (is_running & (has_empty > 0)).any():
             means, has_moved = _refilled(samples, means, is_empty)
@@ -53,14 +51,20 @@ def lloyd(steps: Steps, centres: Array, max_iter: int, tol: float, advance: Call
     return Clustering(centres, nearest % samples.k, inertia, taken, ~is_running)
 
 
+def _read(*arrays: Array) -> Sequence[np.ndarray]:
+    """All at once, so that a step waits for a GPU just once."""
+    if library(arrays[0]) == "NumPy":
+        return arrays
+    return list(to_host(namespace(arrays[0]).stack([cast(each, arrays[0].dtype) for each in arrays])))
+
+
 def _refilled(samples: Samples, centres: Array, is_empty: Array) -> tuple[Array, np.ndarray]:
     """Empty clusters move to the points that are furthest from any centre. Also, the clouds in which one did."""
     xp, is_empty = samples.xp, is_empty.reshape(samples.count, -1)
     squares = xp.where(samples.weights > 0, samples.squares_to(centres).min(axis=1), 0)
-    stably = {"kind": "stable"} if library(centres) == "CuPy" else {"stable": True}
-    order = xp.argsort(-squares, **stably)
+    order = stable_order(-squares)
     if samples.cloud_of_point is not None:
-        order = order[xp.argsort(samples.cloud_of_point[order], **stably)]
+        order = order[stable_order(samples.cloud_of_point[order])]
     furthest = order[samples.starts[:, None] + xp.where(is_empty, is_empty.cumsum(1) - 1, 0)]
     # With fewer distinct points than clusters, some must stay empty.
     does_move = is_empty & (squares[furthest] > 0)

@@ -22,7 +22,7 @@ _LISTED_TERMS: Final = 30_000_000
 class Step(NamedTuple):
     means: Array  # an empty cluster keeps its centre
     is_empty: Array
-    relabelled: Array  # the number of such points in each cloud
+    relabelled: Array  # the number of such points in each cloud, but for those of no weight
 
 
 class Steps(Protocol):
@@ -45,6 +45,15 @@ def _offsets(shares: kf.LazyArray, x: Array, centres: Array) -> Array:
     return (shares[..., None] * (kf.rows(x) - kf.cols(centres))).sum(axis=0, prune=False)
 
 
+def _transfers(x: Array, weights: Array, labels: Array, former: Array, centres: Array, numbers: Array) -> kf.LazyArray:
+    shares = _shares(labels, weights, numbers) - _shares(former, weights, numbers)
+    terms: kf.LazyArray = shares[..., None] * (kf.rows(x) - kf.cols(centres))
+    return terms
+
+
+_transferred: Final = kf.prepare(_transfers, "sum", axis=0, prune=False)
+
+
 class FullSteps:
     """Every point meets every centre. Shapes are fixed and nothing waits, which suits a GPU."""
 
@@ -58,7 +67,7 @@ class FullSteps:
         shares = samples.in_own_cloud(_shares(labels, samples.weights, self._numbers))
         offsets = _offsets(shares, samples.x, centres)
         masses = shares.sum(axis=0, prune=False)
-        relabelled, self._labels = samples.clouds.total(labels != self._labels), labels
+        relabelled, self._labels = samples.clouds.total((labels != self._labels) & (samples.weights > 0)), labels
         return Step(centres + offsets / samples.xp.where(masses > 0, masses, 1)[:, None], masses == 0, relabelled)
 
     def polished(self, centres: Array) -> Array:
@@ -84,7 +93,7 @@ class SparingSteps:
             self._offsets -= self._masses[:, None] * moves
             points, former = self._labeller.follow(centres, moves, is_running)
             self._transfer(centres, points, former)
-            relabelled = np.bincount(former // samples.k, minlength=samples.count)
+            relabelled = np.bincount(former // samples.k, samples.weights[points] > 0, samples.count)
         self._centres = centres
         return Step(self._means(centres), self._masses == 0, relabelled)
 
@@ -119,11 +128,14 @@ class SparingSteps:
         x, labels, weights = self.samples.x, self._labeller.labels[points], self.samples.weights[points]
         both, signed = np.concatenate([labels, former]), np.concatenate([weights, -weights])
         if self._is_worth_listing(len(points)):
-            shares = self._listed(np.tile(points, 2), both, signed)
+            self._offsets += _offsets(self._listed(np.tile(points, 2), both, signed), x, centres)
         else:
-            x = x.take(points, 0)
-            shares = _shares(labels, weights, self._numbers) - _shares(former, weights, self._numbers)
-        self._offsets += _offsets(shares, x, centres)
+            # With padding of no weight, a few sizes serve all steps, and each is planned once.
+            spare = np.zeros(-len(points) % max(1 << len(points).bit_length() >> 3, 128), np.int8)
+            points, labels, former, weights = [
+                np.concatenate([each, spare]) for each in (points, labels, former, weights)
+            ]
+            self._offsets += _transferred(x.take(points, 0), weights, labels, former, centres, self._numbers)
         self._masses = self._masses + np.bincount(both, signed, len(centres))
         self._peaks = np.maximum(self._peaks, self._masses)
         if (self._masses * _MOST_SHRINKING < self._peaks).any():
