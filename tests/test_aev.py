@@ -122,6 +122,16 @@ def test_training_on_forces(device):
         assert_near(got, want, 1e-5)
 
 
+def test_stress_is_the_derivative_in_a_strain(device):
+    aev, cell = custom(), cell_of(SMALL_CELL, device).detach()
+    species, x = system(aev, 1, 6, 9, device)
+
+    def energy(strain):
+        return aev(species, x.detach() + x.detach() @ strain, cell + cell @ strain).square().sum()
+
+    assert torch.autograd.gradcheck(energy, torch.zeros_like(cell).requires_grad_())
+
+
 def test_torch_func(device):
     aev = custom()
     species, x = system(aev, 1, 4, 3, device)

@@ -23,6 +23,7 @@ from kernfold.schedule.cell_list.binning import Binning, Lining, Space
 from kernfold.schedule.cell_list.grid import Gridding
 from kernfold.schedule.cell_list.neighbourhoods import Grouping, Linking
 from kernfold.schedule.cell_list.search import Search
+from kernfold.schedule.counting_sort import Ranking
 from kernfold.schedule.plan import Multiprocessors, Role, choose_plan, gpu_schedules, tensor_cores
 from kernfold.schedule.plan.gpu import core_obstacle
 from kernfold.schedule.plan.pair_sets import gpu_list_schedule, gpu_range_schedules
@@ -196,9 +197,10 @@ def test_cuda_compiles_every_reduction_on_every_form_of_pair_set(name, case, lau
 @needs_nvrtc
 @pytest.mark.parametrize("space", [Space(5, False), Space(3, True, True, True, True)])
 def test_cuda_compiles_the_neighbour_search(space):
-    searches = [Search(space, not space.kinds, 1 + space.kinds, written) for written in (None, "int32")]
-    searches += [each(space, "int32", space.kinds) for each in (Grouping, Linking)]
-    for routine in [Gridding(space.axes, "float32"), Binning(space, "float32", "int32"), Lining(space), *searches]:
+    routines = [Search(space, not space.kinds, 1 + space.kinds, written) for written in (None, "int32")]
+    routines += [each(space, "int32", space.kinds) for each in (Grouping, Linking)]
+    routines += [Ranking(), Gridding(space.axes, "float32"), Binning(space, "float32", "int32"), Lining(space)]
+    for routine in routines:
         source = printer.print_module([routine_kernel(routine, lanes=1)])
         for architecture in ARCHITECTURES:
             assert nvrtc.compile_cubin(source, architecture).startswith(b"\x7fELF")

@@ -17,12 +17,12 @@ from support import (
     dense_sqdist,
     lazy_gauss,
     lazy_sqdist,
+    random,
     run_python,
 )
 from traced_cases import PAIR_SETS, assert_same_results, densely, inputs, on_arrays, over_counts, over_pairs
 
 import kernfold as kf
-from kernfold.frameworks.torch_tools import TorchTools
 from kernfold.runtime.cuda_launch import CudaLaunch
 from kernfold.schedule.cell_list.neighbourhoods import Grouping
 from kernfold.sparse import band
@@ -302,8 +302,17 @@ def test_a_second_stream_waits_for_the_tables_that_the_first_is_building(gpu):
     assert_same_results(results, [want, want])
 
 
-def test_neighbourhoods_wait_once_and_other_streams_wait_for_them(gpu, monkeypatch):
-    x, waits, download, run = clouds(3000, 1, device=gpu)[0], [], TorchTools.download, Words.run
+def test_a_step_of_an_aev_waits_once(gpu):
+    aev, species, cell = kf.ops.AEV.ani2x(), torch.zeros(2, 99, dtype=torch.long, device=gpu), torch.eye(3, device=gpu)
+    x, cell = random(2, 99, 3, dtype=torch.float32, device=gpu, grad=True), cell * 9
+    for _ in range(2):
+        with _counted_waits() as waits:
+            aev(species, x * 9, cell).sum().backward()
+    assert len(waits) == 1
+
+
+def test_neighbourhoods_return_before_their_tables_and_other_streams_wait_for_those(gpu, monkeypatch):
+    x, run = clouds(3000, 1, device=gpu)[0], Words.run
 
     def lengths(around):
         return kf.cols(around.vectors()).norm(axis=-1).on(around.edges).sum(1)
@@ -317,12 +326,11 @@ def test_neighbourhoods_wait_once_and_other_streams_wait_for_them(gpu, monkeypat
         side.wait_stream(torch.cuda.default_stream())
         lengths(kf.pairs.neighbourhoods(x.flip(0), 0.1))
     torch.cuda.synchronize()
-    monkeypatch.setattr(TorchTools, "download", lambda *args: waits.append(1) or download(*args))
     monkeypatch.setattr(Words, "run", slow)
     around = kf.pairs.neighbourhoods(x, 0.1)
     with torch.cuda.stream(side):
         got = lengths(around)
-    assert len(waits) == 1 and not side.query()
+    assert not side.query()
     torch.cuda.synchronize()
     distances = dense_sqdist(x, x).sqrt()
     assert_close(got, distances.where(distances <= 0.1, 0).sum(1))

@@ -17,6 +17,7 @@ from pair_cases import CASES, M, N
 from support import as_numpy, assert_close, clouds, dense_sqdist, exact, lazy_sqdist, random
 
 import kernfold as kf
+from kernfold.frameworks.torch_tools import torch_tools
 from kernfold.lazy import terms
 from kernfold.sparse import tools
 
@@ -240,6 +241,17 @@ def test_the_counting_sort_is_stable_and_takes_over_from_numpy(count, monkeypatc
     keys = (np.random.default_rng(0).random(2 * count) ** 4 * 700).astype(np.int32)[::2]
     assert_close(tools.HOST.order(keys, 705), np.argsort(keys, kind="stable"))
     assert len(calls) == (count >= 1000)
+
+
+@pytest.mark.parametrize(("count", "bound"), [(1, 1), (70, 3), (5, 700), (8192, 705), (8193, 705), (9, 40_000)])
+def test_few_keys_of_torch_are_sorted_in_one_launch(count, bound, device, monkeypatch):
+    calls, run = [], tools.run_routine
+    monkeypatch.setattr(tools, "run_routine", lambda *args: (calls.append(args), run(*args)))
+    keys = (np.random.default_rng(0).random(count) ** 4 * bound).astype(np.int64)
+    order, starts = torch_tools(0 if device == "cuda" else None).grouped(torch.tensor(keys, device=device), bound)
+    assert_close(order, np.argsort(keys, kind="stable"))
+    assert_close(starts, np.searchsorted(np.sort(keys), np.arange(bound + 1)))
+    assert len(calls) == (count <= 8192 and bound < 40_000)
 
 
 def test_the_cpu_writes_a_band_by_vectors_and_prefetches_unsorted_segments(launches):

@@ -166,13 +166,15 @@ def _grouped(around, vectors, count):
     return torch.cat([_edge_term((first + around.edges.data(vectors)) / 2).sum(1), angles.flatten()])
 
 
-@pytest.mark.parametrize("periodic", [False, True])
-def test_edges_and_angles_by_species(periodic, device):
+@pytest.mark.parametrize(("periodic", "index_dtype"), [(False, "int32"), (True, "int32"), (True, "int64")])
+def test_edges_and_angles_by_species(periodic, index_dtype, device, monkeypatch, launches):
+    monkeypatch.setattr("kernfold.sparse.neighbourhoods.index_dtype", lambda _: index_dtype)
     x, species = (random(25, 3) * 3).to(device).requires_grad_(), (random(25, seed=1) * 4).long().to(device) - 1
     cell = torch.tensor(CELL, dtype=torch.float64, device=device, requires_grad=True) if periodic else None
     around = kf.pairs.neighbourhoods(x, 1.9, cell, angle_radius=1.2, species=species, num_species=3)
     want = _grouped_densely(species, x, cell, 1.9, 1.2, 3)
     assert_same_derivatives(_grouped(around, around.vectors(), 3), want, [x, *[cell] * periodic], order=2)
+    assert {launch.plan.schedule.index_dtype for launch in launches if launch.itinerary} == {index_dtype}
 
 
 @pytest.mark.parametrize("width", [1, 2, 5])
@@ -205,11 +207,12 @@ def test_neighbourhoods_serve_numpy_jax_other_points_and_pickles(device):
         assert_close(jax.jit(jax.grad(lambda *own: total(*own).sum()))(*own), torch.autograd.grad(want.sum(), moved)[0])
 
 
-def test_host_neighbourhoods_go_through_the_gpu(gpu):
-    around = kf.pairs.neighbourhoods(random(50, 3).numpy(), 0.4)
+@pytest.mark.parametrize("library", ["numpy", "cupy"])
+def test_neighbourhoods_from_the_host_go_through_the_gpu(library, gpu):
+    around = kf.pairs.neighbourhoods(pytest.importorskip(library).asarray(random(50, 3).numpy()), 0.4)
     terms = _edge_term(kf.cols(around.vectors())).on(around.edges)
     want = _grouped_densely(torch.zeros(50).long(), random(50, 3), None, 0.4, 0, 1)[:50]
-    assert_close(terms.sum(1, device=gpu), want)
+    assert_close(terms.sum(1, device=gpu).tolist(), want)
 
 
 def test_a_prepared_sum_takes_any_set_of_its_shape_and_keeps_none(device):

@@ -70,7 +70,7 @@ def test_an_outlier_or_a_huge_cell_leaves_the_points_in_different_bins(radius, c
     fullest, keep = [], Words.keep
 
     def recording(words, **tables):
-        if "starts" in tables:
+        if "starts" in tables and "mask" in words:
             fullest.append(np.diff(as_numpy(tables["starts"])).max())
         keep(words, **tables)
 

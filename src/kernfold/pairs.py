@@ -265,8 +265,8 @@ def neighbourhoods(
     `x` has the shape (N, D), or (B, N, D) for clouds that do not meet. `cell` and `pbc` are as for `within`, and may
     differ between clouds. `species` numbers each point from 0 to under `num_species`, or is -1 for padding.
     """
-    check_not_traced("neighbourhoods", x, radius, cell, pbc, angle_radius, species)
-    x, points = terms.as_array(x)[0], reals(x, "x")
+    check_not_traced("neighbourhoods", x, cell, species)
+    points = reals(x, "x")
     if len(points.shape) not in (2, 3) or not points.shape[-1]:
         raise ValueError(f"x must have the shape (points, D) or (clouds, points, D), not {points.shape}.")
     radius, inner = checked_radius(radius), None if angle_radius is None else checked_radius(angle_radius)
@@ -286,7 +286,7 @@ def neighbourhoods(
             )
         cloud = Cloud(points.table.reshape(clouds * each, width), labels, kinds, kind_count)
         tables = tabulated(tools, cloud, radius, inner, lattice)
-    return Neighbourhoods(tables, place, x, None if cell is None else cell_beside(cell, points))
+    return Neighbourhoods(tables, place, terms.as_array(x)[0], None if cell is None else cell_beside(cell, points))
 
 
 @recordable("pairs.held_band")

@@ -23,9 +23,8 @@ def _remember(ctx: Any, call: Fold, operands: Sequence[Any], results: Sequence[t
     """Set up `ctx`, and return the tensors that derivatives read."""
     problem, ctx.call = call.problem, call
     ctx.numbers = [None if isinstance(operand, torch.Tensor) else operand for operand in operands]
-    ctx.mark_non_differentiable(
-        *(result for result, kind in zip(results, problem.results, strict=True) if not kind.differentiable)
-    )
+    if fixed := [result for result, kind in zip(results, problem.results, strict=True) if not kind.differentiable]:
+        ctx.mark_non_differentiable(*fixed)
     ctx.set_materialize_grads(False)
     read = [operands[slot] for slot in problem.array_slots]
     read += [result if is_read else None for result, is_read in zip(results, problem.is_residual, strict=True)]

@@ -8,7 +8,12 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from kernfold.sparse.tools import Table, Tools
+from kernfold.formula.dtypes import INT32, INT64
+from kernfold.schedule.counting_sort import Ranking
+from kernfold.sparse.tools import Table, Tools, Words
+
+# So few keys are compared with each other in less time than torch takes to start its sort.
+_MOST_RANKED: Final = 8192
 
 # The private call is several times faster than the public one.
 current_stream: Callable[[int | None], int] = getattr(
@@ -74,7 +79,8 @@ class TorchTools(Tools):
         return 0 if self.gpu is None else current_stream(self.gpu)
 
     def cast(self, table: Table, dtype: str, copy: bool = False) -> Table:
-        return table.to(getattr(torch, dtype), copy=copy).contiguous()
+        wanted = getattr(torch, dtype)
+        return (table if table.dtype is wanted and not copy else table.to(wanted, copy=copy)).contiguous()
 
     def take(self, table: Table, positions: Table) -> Table:
         return table.index_select(0, positions)
@@ -83,6 +89,12 @@ class TorchTools(Tools):
         return _sorted(keys, bound).indices
 
     def grouped(self, keys: Table, bound: int) -> tuple[Table, Table]:
+        if 0 < (count := len(keys)) <= _MOST_RANKED and bound <= 4 * _MOST_RANKED:
+            words = Words(self, count=count, bound=bound)
+            order, starts = self.empty((count,), INT64), self.empty((bound + 1,), INT64)
+            words.keep(keys=self.cast(keys, INT32), order=order, starts=starts)
+            words.run(Ranking(), max(count, bound + 1), 6 * count)
+            return order, starts
         keys, order = _sorted(keys, bound)
         return order, torch.searchsorted(keys, torch.arange(bound + 1, dtype=keys.dtype, device=self.device))
 

@@ -39,7 +39,9 @@ class Call(NamedTuple):
     detached: tuple[int, ...]
 
     def run(self, operands: list[Any] | None = None) -> Sequence[Any]:
-        results = self.place.fold(self.problem, self.extent, operands or self.operands, self.gpu, self.pairs)
+        return self.picked(self.place.fold(self.problem, self.extent, operands or self.operands, self.gpu, self.pairs))
+
+    def picked(self, results: Sequence[Any]) -> Sequence[Any]:
         return results if self.picks is None else [results[pick] for pick in self.picks]
 
 

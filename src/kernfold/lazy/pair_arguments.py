@@ -41,6 +41,8 @@ class Given(NamedTuple):
 def integers(value: Any, name: str, shape: Sequence[int | None] = (None,), booleans: bool = False) -> Given:
     """`shape` has None for any length."""
     given = Given.of(value)
+    if given.shape == shape and given.dtype in INTEGER_RANGE:
+        return given
     empty = tuple(length or 0 for length in shape)
     if given.shape == (0,) and not all(empty):
         given = given._replace(table=given.table.reshape(empty), shape=empty)
@@ -99,6 +101,8 @@ def checked_points(points: Any, name: str) -> Given:
 
 
 def checked_radius(radius: Any) -> float:
+    if type(radius) is float and radius >= 0:
+        return radius
     if info := frameworks.inspect(radius):
         radius = info[0].to_host(radius)
     if np.size(radius) != 1 or np.asarray(radius).dtype.kind not in "iuf":

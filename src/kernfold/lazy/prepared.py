@@ -98,10 +98,9 @@ class _Plan:
             inputs[self._set]._pairs.source.check_serves(self._call.problem)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        call = self._call
-        if self._set is not None and call.pairs:
-            pairs, extent = Detached(call.pairs.turned, inputs[self._set]._pairs.source).built((), call.extent)
-            call = call._replace(extent=extent, pairs=pairs)
+        call, pairs, extent = self._call, self._call.pairs, self._call.extent
+        if self._set is not None and pairs:
+            pairs, extent = Detached(pairs.turned, inputs[self._set]._pairs.source).built((), extent)
         place, operands = call.place, call.operands.copy()
         for slot, source in self._arrays:
             operands[slot] = inputs[source]  # type: ignore[index]
@@ -111,7 +110,8 @@ class _Plan:
             operands[slot] = place.as_real(operands[slot])
         for slot in call.detached:
             operands[slot] = place.detached(operands[slot])
-        return reduce.finished(self._jobs, call.run(operands), call)
+        results = place.fold(call.problem, extent, operands, call.gpu, pairs)
+        return reduce.finished(self._jobs, call.picked(results), call)
 
 
 def prepare(

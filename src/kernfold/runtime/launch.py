@@ -15,7 +15,7 @@ from kernfold.problem.hoisting import Hoisting
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import settings
 from kernfold.runtime.memory import Memory
-from kernfold.runtime.steps import Itinerary, Ready, Route, Step, dense_steps, staged_steps
+from kernfold.runtime.steps import Ready, Route, Step, dense_steps, staged_steps
 from kernfold.runtime.threads import side_by_side
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.body import body_of
@@ -71,6 +71,7 @@ class Launch:
     gain = 1.0
     # Each computes wide values of one side, which then are operands.
     _preludes: Sequence[tuple[Hoisting, Launch]] = ()
+    _shared_table: tuple[Any, Sequence[int]] | None = None
 
     def __init__(self, problem: Problem, extent: Extent, machine: Machine, route: Route | None) -> None:
         self.problem, self.extent, self.machine = problem, extent, machine
@@ -94,12 +95,10 @@ class Launch:
         # The memory in which the tables were last found to lie as they are, and their addresses.
         self._resident: tuple[Memory | None, bytes] = (None, b"")
 
-    def with_tables(self, whole: Any, starts: Mapping[str, int]) -> Launch:
-        """For another pair set with the same stages. Both share what either has prepared."""
-        assert self.itinerary
+    def with_tables(self, whole: Any, starts: Sequence[int]) -> Launch:
+        """For a walk by offsets, whose tables are parts of `whole`. It shares what it prepares with this launch."""
         twin = object.__new__(type(self))
-        itinerary = Itinerary({"whole": whole}, self.itinerary.stages, self.itinerary.band, starts)
-        twin.__dict__ = vars(self) | {"itinerary": itinerary}
+        twin.__dict__ = vars(self) | {"_shared_table": (whole, starts)}
         return twin
 
     def _dense_plan(self) -> Plan:
@@ -192,15 +191,14 @@ class Launch:
         return self._all_pairs[is_gated]
 
     def _table_words(self, layout: ArgumentLayout, memory: Memory, own: Mapping[str, int]) -> bytes:
+        if self._shared_table:
+            whole, starts = self._shared_table
+            return layout.offset_table_words(memory.address(memory.packed(whole)), starts)
         home, words = self._resident
         if home is not memory or own:
             tables = self.itinerary.tables if self.itinerary else {}
             packed = {name: memory.packed(table) for name, table in tables.items()}
-            addresses = {name: memory.address(table) for name, table in packed.items()}
-            if self.itinerary and self.itinerary.starts:
-                (first,) = addresses.values()
-                addresses = {name: first + start for name, start in self.itinerary.starts.items()}
-            words = layout.table_words(addresses | dict(own))
+            words = layout.table_words({name: memory.address(table) for name, table in packed.items()} | dict(own))
             if not own and all(packed[name] is table for name, table in tables.items()):
                 self._resident = memory, words
         return words
@@ -227,7 +225,7 @@ class Launch:
             known = [*operands, *first.run([operands[source] for source in parts.first_sources], memory)]
             operands = [known[source] for source in parts.rest_sources]
         words = list(operands)
-        arrays = [self.itinerary, *results]
+        arrays = [self, *results]
         packed = memory.aligned if self.itinerary or self.plan.schedule.cores else memory.packed
         for slot in self.problem.array_slots:
             array = packed(words[slot])

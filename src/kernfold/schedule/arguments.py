@@ -1,7 +1,7 @@
 """The 64-bit words that a kernel receives: sizes, batch axes, tables, operands, results, workspace and scratch."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
 from kernfold.formula.dtypes import FLOATS
@@ -13,6 +13,8 @@ SCRATCH_WORDS: Final = struct.Struct("=Qq")
 
 # What describes a pair set to a kernel. The modules of `schedule.walks` say what each holds.
 TABLES: Final = ("lanes", "turns", "columns", "numbers", "tasks", "ranges", "row_order", "col_order", "offsets")
+_BY_OFFSETS: Final = ("columns", "numbers", "offsets")
+_OFFSET_TABLES: Final = struct.Struct("=" + "".join("Q" if name in _BY_OFFSETS else "8x" for name in TABLES))
 # Likewise for `schedule.pruning`. "rtol" is a float64 and no address.
 PRUNING_TABLES: Final = (
     "row_order", "col_order", "segments", "probed", "coordinates", "frames", "row_keys", "col_keys", "row_points",
@@ -101,6 +103,11 @@ class ArgumentLayout:
 
     def table_words(self, addresses: Mapping[str, int]) -> bytes:
         return struct.pack(f"={len(self._tables)}Q", *[addresses.get(name, 0) for name in self._tables])
+
+    @staticmethod
+    def offset_table_words(first: int, starts: Sequence[int]) -> bytes:
+        """`table_words` for a walk by offsets, whose offsets, columns and numbers begin so many bytes after `first`."""
+        return _OFFSET_TABLES.pack(first + starts[1], first + starts[2], first + starts[0])
 
     def packer(self) -> struct.Struct:
         """Packs each operand as an address or a number, then the remaining addresses."""

@@ -87,10 +87,11 @@ def _lay_periodic_grid(words: Words, lattice: Lattice, radius: float) -> None:
     words.keep(cells=cells, periodic=periodic)
     words.update(side=radius * _MARGIN + 1e-300, cell_count=count)
     words.update(cell_step=math.prod(cells.shape[:-2]) > 1, periodic_step=math.prod(periodic.shape[:-1]) > 1)
-    matrices, rows = count * width * width, count * width
-    words.reserve(FLOAT64, vectors=matrices, duals=matrices, scales=rows)
-    words.reserve(INT64, reaches=rows, divisions=rows)
     words.run(Gridding(width, dtype), count, 1000)
+
+
+def _binned_lengths(space: Space, count: int) -> dict[str, int]:
+    return {"points": count * space.width, "bins": count * space.axes, "wraps": count * space.width * space.periodic}
 
 
 def _sort(words: Words, space: Space, cloud: Cloud, buckets: int) -> Table:
@@ -102,8 +103,6 @@ def _sort(words: Words, space: Space, cloud: Cloud, buckets: int) -> Table:
         words.keep(labels=tools.cast(cloud.labels, INT64))
     if space.kinds:
         words.keep(kinds=tools.cast(cloud.kinds, INT64))
-    words.reserve(FLOAT64, points=count * space.width)
-    words.reserve(INT64, bins=count * space.axes, wraps=count * space.width * space.periodic)
     words.run(Binning(space, dtype, key_dtype), count, 100)
     order, starts = tools.grouped(keys, buckets + 1)
     words.keep(order=(order := tools.cast(order, INT64)), starts=starts)
@@ -138,7 +137,13 @@ class CellList:
         words.update(findings=words["tallies"] + 8 * (1 + shells * count), kind_count=rows.kind_count)
         if inner_radius is not None:
             words.update(inner_limit=_squared_limit(inner_radius * unit))
-            words.reserve(INT64, inner_counts=count)
+        # With room for a round of the search that starts at the last entry.
+        words["lined"] = lined = len(cols.points) + ROUND
+        axes = cells * width * space.periodic
+        lengths = {"vectors": axes * width, "duals": axes * width, "scales": axes, "reaches": axes, "divisions": axes}
+        lengths |= {"lined_points": lined * width, "lined_order": lined, "lined_labels": lined * space.labelled}
+        # Floats are as long as integers.
+        words.reserve(INT64, inner_counts=count * (shells - 1), **lengths, **_binned_lengths(space, len(cols.points)))
         if lattice:
             _lay_periodic_grid(words, lattice, radius)
         else:
@@ -149,8 +154,8 @@ class CellList:
         self.offsets = tallies.cumsum(0)
         # With angles, no caller needs the longest list.
         first = tallies[: count + 1].max()[None] if shells == 1 else self.offsets[count : count + 1]
-        known, *totals = tools.download(tools.xp.concatenate([first, self.offsets[shells * count :]])).tolist()
-        for finding, refusal in _REFUSALS.items():
+        known, *totals = tools.xp.concatenate([first, self.offsets[shells * count :]]).tolist()
+        for finding, refusal in _REFUSALS.items() if totals[Finding.PERIODIC] > totals[0] else ():
             if totals[finding + 1] > totals[finding]:
                 last = {"last_cell": cells - 1, "last_kind": rows.kind_count - 1}
                 raise ValueError(refusal.format(radius=radius, cells=cells, **last))
@@ -165,14 +170,12 @@ class CellList:
         words["first_finding"] = Finding.ROW_COORDINATES if rows is cols else Finding.COL_COORDINATES
         words["mask"] = buckets - 1
         self.row_order = self.col_order = _sort(words, space, cols, buckets)
-        # With room for a round of the search that starts at the last entry.
-        words.update(lined=(lined := count + ROUND), col_wraps=words["wraps"])
-        words.reserve(FLOAT64, lined_points=lined * space.width)
-        words.reserve(INT64, lined_order=lined, lined_labels=lined * space.labelled)
+        words["col_wraps"] = words["wraps"]
         words.run(Lining(space), count, 20)
         if rows is not cols:
             starts = words["starts"]
             words.update(first_finding=Finding.ROW_COORDINATES)
+            words.reserve(INT64, **_binned_lengths(space, len(rows.points)))
             self.row_order = _sort(words, space, rows, buckets)
             words.update(starts=starts)
 

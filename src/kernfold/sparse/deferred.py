@@ -106,4 +106,4 @@ class Detached(NamedTuple):
         pairs = fitted(source, self.turned, size)
         if extent.pairs not in (UNKNOWN, count := pairs.data_length(size)):
             raise ValueError(f"The pair set ({source.name}) needs data of {count} entries, not {extent.pairs}.")
-        return pairs, extent._replace(pairs=count)
+        return pairs, Extent(*extent[:4], count)

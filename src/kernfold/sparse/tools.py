@@ -19,7 +19,7 @@ _FEWEST_COUNTED: Final = 1000
 
 
 class Tools:
-    """On a GPU, only `download` waits for the device. `xp` holds the functions that NumPy and torch spell alike."""
+    """On a GPU, only `download` and `read` wait for the device. `xp` has the functions that all spell alike."""
 
     xp: Any = np
     gpu: int | None = None
@@ -43,7 +43,7 @@ class Tools:
 
     def read(self, *numbers: Table) -> list[int]:
         """Integers without axes, with one wait for all."""
-        return list(self.download(self.xp.stack([self.cast(each, INT64) for each in numbers])).tolist())
+        return list(self.xp.stack([self.cast(each, INT64) for each in numbers]).tolist())
 
     def taken(self, table: Table, home: "Tools") -> Table:
         return table if home is self else self.upload(home.download(table))

@@ -164,6 +164,7 @@ class TabledTriples(Triples):
     def __init__(self, tables: Tables, lengths: Sequence[int], count: int, sides: Sequence[Side]) -> None:
         super().__init__(tables.tools, lengths, count)
         self._tables, self._sides, self.complete_on = tables, sides, tables.stream
+        self._room = room_for(count)
 
     def _counts(self, number: int) -> Table:
         offsets = self._tables.part(self._sides[number].tables[number], self._lengths[number] + 1)
@@ -181,6 +182,6 @@ class TabledTriples(Triples):
         """Sets of about the same sizes share all but their tables, so a new one costs no planning."""
         (rows, cols, data), tables = self._turned_order(turned), self._tables
         (names, stride), first = self._sides[rows], tables.starts
-        starts = {"offsets": first[names[rows]], "columns": first[names[cols]], "numbers": first[names[data]]}
-        route = _Bare(extent.rows, room_for(self._count), stride, problem.numbers_pairs, tables.dtype)
+        starts = first[names[rows]], first[names[cols]], first[names[data]]
+        route = _Bare(extent.rows, self._room, stride, problem.numbers_pairs, tables.dtype)
         return launch_for(problem, extent, gpu, route).with_tables(tables.at(home), starts)

@@ -95,7 +95,7 @@ class Search:
                     excluded = all_of(map(Value.equals, images, fields(words.col_wraps, row, width))).where(row, -1)
             bucket = words.starts.advance(bucket_of(label, bins, words.mask))
             query, stop = _Query(point, shift, label, excluded), bucket.gather(1)
-            for first in b.loop(bucket.gather(), stop, ROUND if lanes > 1 else 1):
+            for first in b.loop(bucket.gather(), stop, ROUND if lanes > 1 else 1, 1 if lanes > 1 else 4):
                 if lanes == 1:
                     self._take_one(words, query, first, cursors, images)
                 else:
