@@ -191,7 +191,7 @@ def test_on_the_host_most_points_are_passed_over_and_no_label_changes_for_it(is_
     x = patches(12_000)
     batch = shuffled_labels(7000, 5000) if is_ragged else None
     options = {"batch": batch, "init": kf.ops.kmeans(x, 48, batch=batch, max_iter=0).centres, "tol": 0, "max_iter": 30}
-    monkeypatch.setattr(labeller, "_break_even", lambda k, x: 0.6)
+    monkeypatch.setattr(labeller, "_break_even", lambda *sizes: 0.6)
     monkeypatch.setattr(steps, "_LISTED_TERMS", 200_000)
     launches.clear()
     sparing = kf.ops.kmeans(x, 48, **options)
@@ -202,6 +202,16 @@ def test_on_the_host_most_points_are_passed_over_and_no_label_changes_for_it(is_
     monkeypatch.setattr(_kmeans, "is_on_host", lambda x: False)
     for got, want in zip(sparing, kf.ops.kmeans(x, 48, **options), strict=True):
         assert_close(got, want)
+
+
+@pytest.mark.parametrize(("spread", "scale"), [(1, 1), (1e-6, 1), (1e-10, 1), (1, 1e-30), (1, 1e30)])
+def test_a_first_try_in_float32_changes_no_label(spread, scale, launches):
+    # Two groups, in each of which the points lie so close together.
+    x = scale * (spread * patches(3000) + np.arange(3000)[:, None] % 2)
+    start = kf.ops.kmeans(x, 32, max_iter=0).centres
+    found = kf.ops.kmeans(x, 32, init=start, tol=0, max_iter=4)
+    assert any(operand.dtype == "float32" for each in launches for operand in each.problem.operands)
+    assert_close(found.labels, cdist(x, dense_lloyd(x, start, 4)).argmin(1))
 
 
 def test_the_points_stay_on_the_gpu(gpu, monkeypatch):

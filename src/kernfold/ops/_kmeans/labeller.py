@@ -12,10 +12,9 @@ import numpy as np
 import kernfold as kf
 from kernfold.ops._arrays import Array
 from kernfold.ops._kmeans.samples import Samples
+from kernfold.ops._kmeans.search import MARGIN, Search
 from kernfold.ops._metrics import squared_distances
 
-# Well above the relative error of a distance.
-_MARGIN: Final = 1e-5
 # Reaches are rounded up to so many rings, of which so many make a factor of 2.
 _RINGS: Final = 24
 _RINGS_AN_OCTAVE: Final = 3
@@ -27,33 +26,25 @@ _FEWEST_POINTS: Final = 16
 _TRIAL_STRIDE: Final = 97
 _LONGEST_PAUSE: Final = 16
 
-# For few points, building the formula would be much of a step.
-_nearest_centres: Final = kf.prepare(squared_distances, "argmin", axis=1)
 
-
-def _break_even(k: int, x: np.ndarray) -> float:
+def _break_even(k: int, count: int, words: int) -> float:
     """The share of points in doubt up to which leads pay. Costs are a point's, in words of centres that it meets."""
-    words = x[0].nbytes / 4
-    meeting, picking, upkeep = (k + 13) * words, 12 * words + 600, 300 + 5e7 / len(x)
-    return float((meeting - upkeep) / (1.25 * meeting + picking))
+    meeting, picking, upkeep = (k + 13) * words, 12 * words + 600, 300 + 5e7 / count
+    return (meeting - upkeep) / (1.25 * meeting + picking)
 
 
 class Labeller:
     """For NumPy. `labels` are those that `argmin` over all centres would give."""
 
-    def __init__(self, samples: Samples) -> None:
-        self._samples, (count, axes) = samples, samples.x.shape
-        self._most_in_doubt = _break_even(samples.k, samples.x)
+    def __init__(self, samples: Samples, centres: np.ndarray) -> None:
+        self._samples, self._search, (count, axes) = samples, Search(samples, centres), samples.x.shape
+        self._most_in_doubt = _break_even(samples.k, count, self._search.words)
         is_large = samples.k > 1 and count >= _FEWEST_POINTS * samples.count * samples.k
         self._may_keep_leads = is_large and axes >= _FEWEST_AXES and self._most_in_doubt > 0.25
-        self._has_leads = False
+        self._has_leads, self._leads, self._cells = False, np.empty(count), np.empty(count, np.intp)
         # The steps that are yet to go without leads, and those of the next such pause. The first moves are large.
         self._waiting, self._pause = 1, 1
-        if self._may_keep_leads:
-            self._leads, self._cells, self._picked = np.empty(count), np.empty(count, np.intp), np.empty_like(samples.x)
-
-    def start(self, centres: np.ndarray) -> None:
-        self.labels = self._nearest(centres, None)
+        self.labels: np.ndarray = self._nearest(centres, None)
 
     def follow(self, centres: np.ndarray, moves: np.ndarray, is_running: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Relabels the clouds that are running. Returns the points that change cluster, and their former labels."""
@@ -104,7 +95,7 @@ class Labeller:
 
     def _losses(self, centres: np.ndarray, moves: np.ndarray) -> np.ndarray:
         """What a lead may have lost, for each centre and ring."""
-        lengths = np.sqrt((moves * moves).sum(1)).reshape(self._samples.count, -1) * (1 + _MARGIN)
+        lengths = np.sqrt((moves * moves).sum(1)).reshape(self._samples.count, -1) * (1 + MARGIN)
         # One per cent covers the roundings of reaches, rings and distances.
         is_beyond = self._between(centres)[..., None] > (1.01 * self._rings) ** 2
         largest = kf.where(is_beyond, 0, kf.cols(lengths, axis=-1)[..., None]).max(axis=2, prune=False)
@@ -113,24 +104,10 @@ class Labeller:
 
     def _nearest(self, centres: np.ndarray, points: np.ndarray | None) -> Array:
         """The labels of these points, or of all. It renews their leads."""
-        samples = self._samples
-        if points is None and not self._has_leads and samples.count == 1:
-            return _nearest_centres(samples.x, centres)
-        if points is None:
-            squares = samples.squares_to(centres)
-        else:
-            # Fresh memory would cost more than the copy.
-            room = self._picked[: len(points)] if self._may_keep_leads else None
-            squares = squared_distances(samples.x.take(points, 0, room, "clip"), centres)
-            if samples.cloud_of_point is not None:
-                squares = squares.on(kf.pairs.segments(samples.cloud_of_point[points], samples.cloud_of_centre))
         if not self._has_leads:
-            return squares.argmin(axis=1)
-        best, both = squares.kmin(2, axis=1)
-        # A square that has overflowed says only that the distance is large.
-        first, second = np.sqrt(np.minimum(best.T, np.finfo(best.dtype).max, order="C"))
+            return self._search.labels(centres, points)
+        labels, first, second = self._search.bounded(centres, points)
         rings = np.ceil((np.log2(first + second) - self._innermost) * _RINGS_AN_OCTAVE).clip(0, _RINGS - 1)
-        labels, where = both[:, 0].copy(), slice(None) if points is None else points
-        self._leads[where] = second * (1 - _MARGIN) - first * (1 + _MARGIN)
-        self._cells[where] = labels * _RINGS + rings.astype(np.intp)
+        where = slice(None) if points is None else points
+        self._leads[where], self._cells[where] = second - first, labels * _RINGS + rings.astype(np.intp)
         return labels

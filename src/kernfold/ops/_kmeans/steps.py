@@ -78,14 +78,13 @@ class SparingSteps:
     """For NumPy. Only the points in doubt meet the centres, and only those that change cluster are added up."""
 
     def __init__(self, samples: Samples) -> None:
-        self.samples, self._labeller = samples, Labeller(samples)
-        self._numbers = np.arange(samples.count * samples.k)
+        self.samples, self._numbers = samples, np.arange(samples.count * samples.k)
         self._centres: np.ndarray | None = None
 
     def take(self, centres: np.ndarray, is_running: np.ndarray) -> Step:
         samples = self.samples
         if self._centres is None:
-            self._labeller.start(centres)
+            self._labeller = Labeller(samples, centres)
             self._add_up(centres)
             relabelled = samples.stops - samples.starts
         else:
