@@ -174,7 +174,7 @@ def test_far_from_the_origin_the_centres_are_rounded_means(data, tensor, either_
     assert np.abs(host(found.centres) - dense_lloyd(x, host(found.centres), 1)).max() <= 0.51 * np.spacing(x.max())
 
 
-@pytest.mark.parametrize("weight", [1, 1e12])
+@pytest.mark.parametrize("weight", [1, 1e12, 1e20])
 def test_outliers_that_pass_through_a_cluster_leave_no_trace(weight, tensor, either_way):
     x = np.concatenate([tumours(), 1e6 * np.array([[6, 3, 0], [6, -3, 0], [7, 4, 0], [7, -4, 0]])]).astype(np.float32)
     start, weights = (
@@ -182,7 +182,7 @@ def test_outliers_that_pass_through_a_cluster_leave_no_trace(weight, tensor, eit
         np.append(np.ones(569), [weight, weight, 1, 1]),
     )
     found = kf.ops.kmeans(tensor(x), 3, init=start, weights=weights, tol=0)
-    assert found.converged and np.bincount(host(found.labels)).tolist() == [569, 2, 2]
+    assert found.steps == 3 and np.bincount(host(found.labels)).tolist() == [569, 2, 2]
     assert_close(found.centres[0], x[:569].mean(0, dtype=float), 1e-6)
 
 

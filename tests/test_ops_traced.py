@@ -79,6 +79,15 @@ def test_a_knn_graph_without_labels(device):
     assert_close(torch.compile(kf.ops.knn_graph, backend="aot_eager", fullgraph=True)(x, 3), want)
 
 
+def test_jobs_that_need_values_run_between_compiled_graphs(device):
+    def both(x):
+        return kf.ops.kmeans(2 * x, 3).centres + 1, kf.ops.radius_graph(2 * x, 0.5) + 1
+
+    x = random(50, 3, device=device)
+    for got, want in zip(torch.compile(both, backend="aot_eager")(x), both(x), strict=True):
+        assert_close(got, want)
+
+
 def test_traced_labels_need_a_count_and_traced_bad_values_give_nan():
     x, labels = jnp.arange(4.0), jnp.array([0, 0, 1, 1])
     with pytest.raises(ValueError, match="Pass batch_size"):

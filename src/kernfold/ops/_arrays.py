@@ -1,13 +1,17 @@
 """The little that NumPy, torch, JAX and CuPy spell differently. torch.compile traces it, so it is plain Python."""
 
+import functools
+import typing
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 import kernfold as kf
 
 Array = Any
+Job = TypeVar("Job", bound=Callable[..., Any])
 
 
 def library(array: Array) -> str | None:
@@ -101,9 +105,23 @@ def is_on_host(array: Array) -> bool:
     return name != "CuPy" and (name != "torch" or array.device.type == "cpu")
 
 
+def _is_being_compiled(array: Array) -> bool:
+    return library(array) == "torch" and bool(namespace(array).compiler.is_compiling())
+
+
+def never_compiled(job: Job) -> Job:
+    """torch.compile runs it eagerly, between two graphs. Its first parameter is `x`."""
+
+    @functools.wraps(job)
+    def either(x: Array, *args: Any, **kwargs: Any) -> Any:
+        return (namespace(x).compiler.disable(job) if _is_being_compiled(x) else job)(x, *args, **kwargs)
+
+    return typing.cast(Job, either)
+
+
 def peek(array: Array, wait: bool = False) -> Any:
     """The values as Python's, or None if they are only being traced, or lie on a GPU that we must not `wait` for."""
-    if library(array) == "torch" and namespace(array).compiler.is_compiling():
+    if _is_being_compiled(array):
         return None
     try:
         return array.tolist() if wait or is_on_host(array) else None

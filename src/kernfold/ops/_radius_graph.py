@@ -4,7 +4,18 @@ from typing import Any, Final
 
 import kernfold as kf
 from kernfold.ops._arguments import check_choice, check_finite, labels, nonnegative, one_set, reals, whole_number
-from kernfold.ops._arrays import Array, arange, beside, cast, detached, namespace, stable_order, to_host, with_float64
+from kernfold.ops._arrays import (
+    Array,
+    arange,
+    beside,
+    cast,
+    detached,
+    namespace,
+    never_compiled,
+    stable_order,
+    to_host,
+    with_float64,
+)
 from kernfold.ops._clouds import within_clouds
 from kernfold.ops._knn_graph import FLOWS, edge_index, nearest_nodes
 from kernfold.ops._metrics import squared_distances
@@ -14,6 +25,7 @@ _MOST_LISTED_AXES: Final = 3
 _SAMPLE: Final = 512
 
 
+@never_compiled
 def radius_graph(
     x: Array,
     r: float,

@@ -24,6 +24,7 @@ from kernfold.ops._arrays import (
     detached,
     is_on_host,
     namespace,
+    never_compiled,
     quietly,
     to_host,
     with_float64,
@@ -37,6 +38,7 @@ from kernfold.ops._kmeans.steps import FullSteps, SparingSteps
 __all__ = ["Clustering", "kmeans"]
 
 
+@never_compiled
 def kmeans(
     x: Array,
     k: int,
