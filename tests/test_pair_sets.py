@@ -243,7 +243,7 @@ def test_the_counting_sort_is_stable_and_takes_over_from_numpy(count, monkeypatc
     assert len(calls) == (count >= 1000)
 
 
-@pytest.mark.parametrize(("count", "bound"), [(1, 1), (70, 3), (5, 700), (8192, 705), (8193, 705), (9, 40_000)])
+@pytest.mark.parametrize(("count", "bound"), [(1, 1), (70, 3), (5, 700), (4096, 705), (4097, 705), (9, 40_000)])
 def test_few_keys_of_torch_are_sorted_in_one_launch(count, bound, device, monkeypatch):
     calls, run = [], tools.run_routine
     monkeypatch.setattr(tools, "run_routine", lambda *args: (calls.append(args), run(*args)))
@@ -251,7 +251,7 @@ def test_few_keys_of_torch_are_sorted_in_one_launch(count, bound, device, monkey
     order, starts = torch_tools(0 if device == "cuda" else None).grouped(torch.tensor(keys, device=device), bound)
     assert_close(order, np.argsort(keys, kind="stable"))
     assert_close(starts, np.searchsorted(np.sort(keys), np.arange(bound + 1)))
-    assert len(calls) == (count <= 8192 and bound < 40_000)
+    assert len(calls) == (count <= 4096 and bound < 40_000)
 
 
 def test_the_cpu_writes_a_band_by_vectors_and_prefetches_unsorted_segments(launches):

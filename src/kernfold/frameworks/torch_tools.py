@@ -13,7 +13,7 @@ from kernfold.schedule.counting_sort import Ranking
 from kernfold.sparse.tools import Table, Tools, Words
 
 # So few keys are compared with each other in less time than torch takes to start its sort.
-_MOST_RANKED: Final = 8192
+_MOST_RANKED: Final = 4096
 
 # The private call is several times faster than the public one.
 current_stream: Callable[[int | None], int] = getattr(

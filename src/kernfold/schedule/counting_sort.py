@@ -43,7 +43,7 @@ class Ranking:
         b, number = item.builder, item.cast(INT32)
         own = words.keys.advance(item.at_most(words.count - 1)).gather()
         rank, below = (Cell(number * 0, varying=False) for _ in range(2))
-        for other in b.loop(0, words.count.cast(INT32), unroll=8):
+        for other in b.loop(0, words.count.cast(INT32), unroll=16):
             key = words.keys.advance(other).gather()
             rank.set(rank.get() + (key < own + (other < number).cast(INT32)).cast(INT32))
             below.set(below.get() + (key < number).cast(INT32))
