@@ -5,11 +5,13 @@ import gc
 import pickle
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 from aev_reference import dense_aev
 from support import NAN, assert_close, assert_same_derivatives, exact, random, run_python
 from torch import func
+from torch.utils.flop_counter import FlopCounterMode
 
 import kernfold as kf
 from kernfold.ops import AEV
@@ -98,9 +100,10 @@ def test_many_atoms_agree_with_torchani(device, torchani):
         ([SMALL_CELL, [[9, 0, 0], [0, 2, 0], [0, 0, 8]], [[4, 1, 0], [0, 5, 1], [2, 0, 6]]], [True] * 3),
         ([[3, 0.5, 1], [0.2, 4, -1], [3, 3, 5]], [True, True, False]),
         ([[0, 0, 0], [1, 2, 1], [0, 0, 0]], [False, True, False]),
+        ([SMALL_CELL] * 3, [[False, True, True]]),
         (SMALL_CELL, [[True, False, True], [False] * 3, [True] * 3]),
     ],
-    ids=["one cell", "a cell for each", "a tilted open axis", "a wire", "axes for each"],
+    ids=["one cell", "a cell for each", "a tilted open axis", "a wire", "one row of axes", "axes for each"],
 )
 def test_periodic_batches_to_the_second_derivative(cells, pbc, device):
     aev = custom()
@@ -352,6 +355,23 @@ def test_forces_within_a_compiled_function_can_be_trained_on(device):
     (forces,) = torch.autograd.grad(model.densely(species, own, cell, pbc).sum(), own, create_graph=True)
     got = torch.compile(loss, fullgraph=True, backend="aot_eager")(x)
     assert_same_derivatives(got, forces.square().sum(), [model.weights])
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+def test_a_cell_of_integers_in_any_form_is_traced(form):
+    torch._dynamo.reset()
+    (species, x), cell = system(aev := custom(), 1, 3, 2, "cpu"), [[4, 0, 0], [1, 3, 0], [0, 0, 5]]
+    want = dense_aev(aev, species, x, torch.tensor(cell))
+    with FlopCounterMode(display=False):
+        assert_close(aev(species, x, form(cell)), want)
+    compiled = torch.compile(aev, fullgraph=True, backend="aot_eager")
+    assert_same_derivatives(compiled(species, x, form(cell)), want, [x])
+
+
+def test_linearize():
+    (species, x), tangent = system(aev := custom(), 1, 3, 2, "cpu"), random(1, 3, 3, seed=8)
+    _, want = torch.autograd.functional.jvp(lambda x: dense_aev(aev, species, x), x, tangent)
+    assert_close(func.linearize(lambda x: aev(species, x), x.detach())[1](tangent), want)
 
 
 def test_forward_mode_within_a_compiled_function(device):

@@ -163,3 +163,18 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=words):
             kf.ops.kde(**{"x": x, "y": x, **options})
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(1e38, np.float32), (1e-60, np.float64), (1e300, np.float64)])
+def test_weights_of_any_scale_and_a_batch_entry_without_any(scale, dtype):
+    x, y = clouds(4, 20, dtype=torch.float32)
+    weights = np.stack([np.linspace(1, 2, 20) * scale, np.zeros(20)]).astype(dtype)
+    terms = (-dense_sqdist(x, y) / (2 * 0.2**2)).exp() * torch.linspace(1, 2, 20) / 30
+    got = kf.ops.kde(x.numpy().astype(">f4"), np.stack([y.numpy()] * 2), 0.2, weights=weights)
+    assert_close(got[0], (terms.sum(1) / (2 * math.pi * 0.2**2) ** 1.5).log())
+    assert (got[1] == -INF).all()
+
+
+def test_a_boolean_is_no_bandwidth():
+    with pytest.raises(ValueError, match="not True"):
+        kf.ops.kde(*clouds(4, 5), True)

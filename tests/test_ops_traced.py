@@ -102,3 +102,25 @@ def test_the_first_use_may_be_within_a_compiled_function():
         loss = torch.compile(lambda x, y: kf.ops.chamfer(x, y), backend="eager", fullgraph=True)
         assert loss(torch.zeros(4, 2), torch.ones(3, 2)) == 4
     """)
+
+
+def test_a_traced_label_out_of_range_has_no_density():
+    x, labels = jnp.asarray(random(12, 3).numpy()), jnp.arange(12) % 4 - 1
+    got = jax.jit(lambda b: kf.ops.kde(x, x, 0.3, **ragged(b, b), batch_size=2))(labels)
+    assert jnp.isnan(got[::4]).all() and jnp.isnan(got[3::4]).all()
+    assert_close(got[1::4], kf.ops.kde(x[1::4], x[1::4], 0.3))
+
+
+def test_graphs_and_clusters_can_be_built_under_torch_func_grad(device):
+    x = random(100, 3, device=device)
+    labels = (torch.arange(100) % 2).to(torch.uint32)
+
+    def total(x):
+        clusters = kf.ops.kmeans(x, 3, batch=labels)
+        return x[kf.ops.radius_graph(x, 0.3)[0]].sum() + (x * clusters.labels[:, None]).sum()
+
+    degrees = (torch.cdist(x, x) <= 0.3).sum(1) - 1
+    want = degrees + kf.ops.kmeans(x, 3, batch=labels.long()).labels
+    assert_close(torch.func.grad(total)(x), want[:, None].expand(100, 3).double())
+    with pytest.raises(TypeError, match="outside jit and vmap"):
+        torch.vmap(total)(x[None])

@@ -65,16 +65,28 @@ def test_squares_stay_in_range(scale, device):
     assert _listed(kf.pairs.within(x * scale, None, 0.3 * scale)) == _brute_force(x, x, 0.3)
 
 
-@pytest.mark.parametrize(("radius", "cell"), [(0.01, None), (0, None), (0.01, np.eye(3) * 1e6)])
-def test_an_outlier_or_a_huge_cell_leaves_the_points_in_different_bins(radius, cell, device, monkeypatch):
+@pytest.fixture
+def fullest(monkeypatch):
+    """The most points in one bucket, for each search."""
     fullest, keep = [], Words.keep
 
     def recording(words, **tables):
         if "starts" in tables and "mask" in words:
-            fullest.append(np.diff(as_numpy(tables["starts"])).max())
+            fullest.append(np.diff(as_numpy(tables["starts"])[:-1]).max())
         keep(words, **tables)
 
     monkeypatch.setattr(Words, "keep", recording)
+    return fullest
+
+
+def test_far_padding_leaves_the_points_in_different_bins(device, fullest):
+    x, is_padding = random(5000, 3, device=device), torch.arange(5000, device=device) > 2000
+    kf.pairs.neighbourhoods(x + 1e20 * is_padding[:, None], 0.01, species=-is_padding.long())
+    assert 0 < max(fullest) < 20
+
+
+@pytest.mark.parametrize(("radius", "cell"), [(0.01, None), (0, None), (0.01, np.eye(3) * 1e6)])
+def test_an_outlier_or_a_huge_cell_leaves_the_points_in_different_bins(radius, cell, device, fullest):
     x = random(5000, 3, device=device)
     x[0] = 1e15 if radius and cell is None else 1e7
     kf.pairs.within(x, x, radius, cell)

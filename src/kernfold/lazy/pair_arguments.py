@@ -131,9 +131,10 @@ def checked_lattice(cell: Any, pbc: Any, x: Given, is_labelled: bool) -> Lattice
         count = axes.shape[0]
     if count > 1 and not is_labelled:
         raise ValueError(f"There are {count} cells. Pass batch_x, to say which is that of each point.")
-    if axes.shape not in ((), (width,), (count, width)) or axes.dtype not in (BOOL, *INTEGER_RANGE):
+    if axes.shape not in ((), (width,), (1, width), (count, width)) or axes.dtype not in (BOOL, *INTEGER_RANGE):
         raise ValueError(
-            f"pbc must be one boolean, or one for each of {width} axes, not {axes.dtype} of shape {axes.shape}."
+            f"pbc must be one boolean, one for each of {width} axes, or a row of those for each cell, "
+            f"not {axes.dtype} of shape {axes.shape}."
         )
     if not axes.shape:
         axes = axes._replace(table=axes.place.tools.xp.broadcast_to(axes.table, (width,)))

@@ -143,7 +143,9 @@ class PairSet:
         """
         source = self._pairs.source
         if not isinstance(source, Within | Deferred) or self._cell is None:
-            raise ValueError(f"This pair set ({described(self._pairs)}) has no cell. Pass one to kf.pairs.within.")
+            remedy = "Pass one to kf.pairs.within"
+            remedy += ", and take the shift outside any prepared function" * isinstance(source, Deferred)
+            raise ValueError(f"This pair set ({described(self._pairs)}) has no cell. {remedy}.")
         if isinstance(cell, np.ndarray) and self._place is not NUMPY:
             cell = self._place.converted(self._place.from_host(cell), terms.as_array(self._cell)[1][2])
         cell, (place, shape, _) = terms.as_array(self._cell if cell is None else cell, self._place)

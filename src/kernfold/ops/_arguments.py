@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from kernfold.ops._arrays import Array, as_array, beside, cast, dtype_name, library, namespace, peek
+from kernfold.ops._arrays import Array, as_array, beside, cast, detached, dtype_name, library, namespace, peek
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
@@ -34,7 +34,8 @@ def reals(value: Any, name: str) -> Array:
     array = as_array(value, name)
     dtype, xp = dtype_name(array), namespace(array)
     if dtype in ("float32", "float64"):
-        return array
+        # NumPy's may have the other byte order.
+        return cast(array, getattr(xp, dtype))
     if not dtype.startswith(("float", "bfloat", "int", "uint", "bool")):
         raise TypeError(f"{name} must hold real numbers, not {dtype}.")
     if dtype in ("float16", "bfloat16"):
@@ -54,7 +55,9 @@ def check_finite(x: Array, job: str) -> None:
     """For the jobs whose steps or shapes depend on values, and which therefore wait for a GPU anyway."""
     try:
         are_finite = bool(namespace(x).isfinite(x).all())
-    except TypeError:
+    except (TypeError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "vmap" not in str(error):
+            raise
         raise TypeError(f"{job} needs the values of x, which is being traced. Call it outside jit and vmap.") from None
     if not are_finite:
         raise ValueError("Some coordinates of x are NaN or infinite. Leave those points out.")
@@ -102,7 +105,8 @@ def labels(value: Any, name: str, of: Array) -> Array:
         raise ValueError(f"{name} must have the shape ({of.shape[-2]},), a label a point, not {tuple(array.shape)}.")
     if not dtype_name(array).startswith(("int", "uint", "bool")) and array.shape[0]:
         raise TypeError(f"{name} must hold integers, not {dtype_name(array)}. Convert it first.")
-    return array
+    # torch has few operations for wide unsigned integers.
+    return cast(array, namespace(array).int64) if library(array) == "torch" and "uint" in dtype_name(array) else array
 
 
 def two_labels(batch_x: Any, batch_y: Any, x: Array, y: Array) -> tuple[Array, Array]:
@@ -114,12 +118,18 @@ def two_labels(batch_x: Any, batch_y: Any, x: Array, y: Array) -> tuple[Array, A
     return labels(batch_x, "batch_x", x), labels(batch_y, "batch_y", y)
 
 
-def point_weights(value: Any, of: Array, batch: Sequence[int]) -> Array:
-    """Where their values cannot be read at once, a bad weight becomes NaN instead of an error."""
-    weights, xp, count = cast(beside(reals(value, "weights"), of), of.dtype), namespace(of), of.shape[-2]
+def point_weights(value: Any, of: Array, batch: Sequence[int], are_relative: bool = False) -> Array:
+    """Where their values cannot be read at once, a bad weight becomes NaN instead of an error.
+
+    Those that `are_relative` are scaled to at most 1, which keeps them and their sums in the range of the dtype.
+    """
+    weights, xp, count = beside(reals(value, "weights"), of), namespace(of), of.shape[-2]
     if not weights.ndim or weights.shape[-1] != count or not broadcasts_to(weights.shape[:-1], batch):
         raise ValueError(f"weights must have the shape {(*batch, count)}, one a point, not {tuple(weights.shape)}.")
     is_valid = (weights >= 0) & xp.isfinite(weights)
     if peek(is_valid.all()) is False:
         raise ValueError("Some weights are negative, infinite or NaN. Each must be a finite number, 0 or more.")
-    return xp.where(is_valid, weights, float("nan"))
+    if are_relative and count:
+        largest = xp.amax(xp.where(is_valid, detached(weights), 0), -1)[..., None]
+        weights = weights / xp.where(largest > 0, largest, 1)
+    return cast(xp.where(is_valid, weights, float("nan")), of.dtype)

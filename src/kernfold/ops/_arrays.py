@@ -54,7 +54,7 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def dtype_name(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.")
+    return str(array.dtype).removeprefix("torch.") if library(array) == "torch" else str(array.dtype.name)
 
 
 def cast(array: Array, dtype: Any) -> Array:
@@ -94,8 +94,13 @@ def detached(array: Array) -> Array:
 
 def to_host(array: Array) -> np.ndarray:
     """Without a copy, if it is there already."""
-    name = library(array)
-    return np.asarray(array.numpy(force=True) if name == "torch" else array.get() if name == "CuPy" else array)
+    if (name := library(array)) != "torch":
+        return np.asarray(array.get() if name == "CuPy" else array)
+    try:
+        return np.asarray(array.numpy(force=True))
+    except RuntimeError:
+        # Within torch.func, only this reads values.
+        return np.array(array.tolist(), dtype_name(array)).reshape(array.shape)
 
 
 def is_on_host(array: Array) -> bool:

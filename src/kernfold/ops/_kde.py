@@ -46,16 +46,16 @@ def kde(
     if batch_x is None and not y.shape[-2]:
         raise ValueError(f"A density needs samples, but y has the shape {tuple(y.shape)}.")
     xp, d, queries, samples = namespace(x), int(x.shape[-1]), Clouds(batch_x, count), Clouds(batch_y, count)
-    w = xp.ones_like(y[..., 0]) if weights is None else point_weights(weights, y, batch)
+    w = xp.ones_like(y[..., 0]) if weights is None else point_weights(weights, y, batch, are_relative=True)
     total = samples.total(w)
-    if batch_x is None and peek((total == 0).any()):
+    if batch_x is None and not batch and peek((total == 0).any()):
         raise ValueError("All weights of the samples are 0, so they have no density.")
     # A cloud without samples has the density 0.
     log_total = xp.log(xp.where(total == 0, 1, total))
 
-    if isinstance(bandwidth, Real) and not isinstance(bandwidth, bool):
+    if isinstance(bandwidth, Real):
         h: Any = float(bandwidth)
-        if not 0 < h < math.inf:
+        if isinstance(bandwidth, bool) or not 0 < h < math.inf:
             raise ValueError(f"The bandwidth must be positive and finite, not {bandwidth}.")
         log_scale = log_total + d * math.log(h)
     else:
@@ -67,7 +67,11 @@ def kde(
 
     d2 = within_clouds(squared_distances(x, y), batch_x, batch_y)
     sums = log_sums(kernel, d2, h, None if weights is None else kf.cols(w, axis=-1))
-    return sums - queries.at_points(log_scale + log_integral(kernel, d))
+    densities = sums - queries.at_points(log_scale + log_integral(kernel, d))
+    if batch_x is None or batch_size is None:
+        return densities
+    # Traced labels have not been checked.
+    return xp.where(beside((batch_x >= 0) & (batch_x < count), x), densities, math.nan)
 
 
 def _given(bandwidth: Any, y: Array, batch: tuple[int, ...], count: int | None) -> Array:
@@ -93,7 +97,8 @@ def _by_rule(rule: str, y: Array, w: Array, total: Array, samples: Clouds) -> Ar
         variance = xp.where(is_empty, 1, samples.variance(y, shares)) * effective / (effective - 1)
         factor = (effective if rule == "scott" else effective * ((d + 2) / 4)) ** (-1 / (d + 4))
         widths = factor * xp.sqrt(variance)
-    return _valid(widths, f"The rule {rule!r} needs finite samples that do not all coincide. Pass a bandwidth.")
+    refusal = f"The rule {rule!r} needs finite samples that do not all coincide or leave all weight to one."
+    return _valid(widths, f"{refusal} Pass a bandwidth.")
 
 
 def _valid(widths: Array, refusal: str) -> Array:

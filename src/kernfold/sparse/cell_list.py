@@ -67,8 +67,8 @@ def _as_floats(tools: Tools, table: Table) -> tuple[Table, str]:
     return tools.cast(table, dtype), dtype
 
 
-def _lay_open_grid(words: Words, points: Table, radius: float) -> None:
-    tools, width = words.tools, points.shape[1]
+def _lay_open_grid(words: Words, cloud: Cloud, radius: float) -> None:
+    tools, points, width = words.tools, cloud.points, cloud.points.shape[1]
     xp, points = tools.xp, _as_floats(tools, points)[0] if len(points) else tools.empty((1, width), FLOAT64)
     if width > MOST_AXES or radius < sys.float_info.min:
         extents = tools.cast(xp.amax(points, 0), FLOAT64) - xp.amin(points, 0)
@@ -77,8 +77,9 @@ def _lay_open_grid(words: Words, points: Table, radius: float) -> None:
         words.keep(scales=MOST_DIVISIONS / (extents.max()[None] + 1e-100))
     else:
         words.keep(scales=xp.full((1,), 1 / (radius * _MARGIN), dtype=xp.float64, device=tools.device))
-    # The median of some points, which an outlier cannot drag away from the others.
-    words.keep(origin=tools.cast(tools.middle(points[:: len(points) // 64 + 1]), FLOAT64))
+    if cloud.kinds is None:
+        # The median of some points, which an outlier cannot drag away from the others.
+        words.keep(origin=tools.cast(tools.middle(points[:: len(points) // 64 + 1]), FLOAT64))
 
 
 def _lay_periodic_grid(words: Words, lattice: Lattice, radius: float) -> None:
@@ -147,7 +148,7 @@ class CellList:
         if lattice:
             _lay_periodic_grid(words, lattice, radius)
         else:
-            _lay_open_grid(words, cols.points, radius)
+            _lay_open_grid(words, cols, radius)
         self._line_up(rows, cols)
         words.run(self._search, *self._items)
 

@@ -59,8 +59,8 @@ class Deferred(Source):
 
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
-            f"This needs the values of a pair set ({self.name}), which is only being traced. Reductions along one "
-            "axis, sums and means do not. Otherwise, call it outside the compiled function."
+            f"This needs the values of a pair set ({self.name}), which is only being traced or prepared. Reductions "
+            "along one axis and sums do not. Otherwise, call it outside the compiled or prepared function."
         )
 
     indices = row_counts = longest = _structure = refuse

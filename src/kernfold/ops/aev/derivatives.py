@@ -13,6 +13,8 @@ import torch
 
 Tensors = Sequence[torch.Tensor]
 
+_VIEWS: Final = torch._C.DispatchKey.ADInplaceOrView
+
 
 class _Token(bytearray):
     """While a tensor over this lives, order 1 finds the autograd graph of order 0, and need not search again."""
@@ -50,8 +52,8 @@ def derivative(
     function: Callable[..., torch.Tensor], inputs: Tensors, token: torch.Tensor | None, order: int, leaves: int
 ) -> list[torch.Tensor]:
     """The results, followed by a token."""
-    # An operator runs below autograd, which this turns on again.
-    with torch.inference_mode(False):
+    # An operator runs below autograd and its tracking of views, which these turn on again.
+    with torch.inference_mode(False), torch._C._SetExcludeDispatchKeyGuard(_VIEWS, False):
         if order == 1 and token is not None and (known := _living.get(int(token[0]))):
             found: Tensors = torch.autograd.grad(*known.graph, inputs[-1], retain_graph=True)
         else:

@@ -113,6 +113,8 @@ class AEV(torch.nn.Module):
                 return operators.aev(species, coordinates, cell, pbc, *spelled)
             if pbc is not None and not isinstance(pbc, torch.Tensor):
                 pbc = torch.tensor(pbc)
+            if cell is not None and not isinstance(cell, torch.Tensor):
+                cell = operators.as_cell(cell, coordinates)
         found: torch.Tensor = torch.ops.kernfold.aev(species, coordinates, cell, pbc, *spelled)
         return found
 

@@ -38,11 +38,18 @@ def _check(species: Any, coordinates: Any) -> None:
         raise TypeError(f"coordinates must hold floats, not {coordinates.dtype}.")
 
 
+def as_cell(cell: Any, coordinates: torch.Tensor) -> torch.Tensor:
+    """A tensor that can have a gradient."""
+    if isinstance(cell, torch.Tensor) and cell.is_floating_point():
+        return cell
+    return torch.as_tensor(cell, dtype=coordinates.dtype, device=coordinates.device)
+
+
 def aev(species: Any, coordinates: Any, cell: Any, pbc: Any, *spelled: Any) -> torch.Tensor:
     _check(species, coordinates)
     if not (torch._C._len_torch_dispatch_stack() or coordinates.is_meta):
         return environment_vectors(as_constants(*spelled), species, coordinates, cell, pbc)
-    inputs = [coordinates] if cell is None else [coordinates, cell]
+    inputs = [coordinates] if cell is None else [coordinates, as_cell(cell, coordinates)]
     pbc = None if pbc is None else torch.as_tensor(pbc)
     found: torch.Tensor = torch.ops.kernfold.aev_derivative(inputs, 0, len(inputs), species, pbc, None, *spelled)[0]
     return found

@@ -58,8 +58,8 @@ class Space:
 class Binning:
     """An item is a point. It is moved into the cell by `wraps` of its vectors, and gets `bins` and a bucket, its key.
 
-    An open grid has an `origin`, and `picked` axes if there are too many. A point that takes no part has the key after
-    the last bucket.
+    An open grid has `picked` axes if there are too many, and an `origin`, unless padding might draw that away from the
+    points. A point that takes no part has the key after the last bucket.
     """
 
     space: Space
@@ -68,7 +68,7 @@ class Binning:
 
     def words(self) -> dict[str, str]:
         space = self.space
-        reals = ["points", "scales", *(("duals", "vectors") if space.periodic else ("origin",))]
+        reals = ["points", "scales", *(("duals", "vectors") if space.periodic else ["origin"] * (not space.kinds))]
         integers = ["bins", "findings", *["wraps", "divisions"] * space.periodic, *["labels"] * space.labelled]
         integers += ["picked"] * (space.width > MOST_AXES) + ["kinds"] * space.kinds
         numbers = ["mask", "first_finding", *["cell_count"] * space.cell_by_label, *["kind_count"] * space.kinds]
@@ -98,9 +98,8 @@ class Binning:
 
     def _open_bin(self, item: Value, words: Any, number: Value) -> Value:
         axis = entry(words.picked, number) if self.space.width > MOST_AXES else number
-        # The origin may have been taken from padding.
-        origin = entry(words.origin, axis)
-        offset = entry(words.given, item * self.space.width + axis) - (abs(origin) < math.inf).where(origin, 0)
+        coordinate = entry(words.given, item * self.space.width + axis)
+        offset = coordinate if self.space.kinds else coordinate - entry(words.origin, axis)
         return _bin(offset * words.scales.gather())
 
     def _wrapped(self, item: Value, words: Any, point: list[Value], cell: Value) -> tuple[list[Value], list[Value]]:
