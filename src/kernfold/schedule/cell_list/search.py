@@ -4,14 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
-from kernfold.formula.dtypes import FLOAT64, INT32, INT64
+from kernfold.formula.dtypes import FLOAT64, INT32, INT64, ITEMSIZE
 from kernfold.schedule.cell_list.binning import Space, bucket_of
 from kernfold.schedule.cell_list.findings import is_sound
-from kernfold.schedule.ir import Cell, Value
+from kernfold.schedule.ir import CACHE_LINE, Cell, Value
 from kernfold.schedule.routines import INTEGERS, REALS, all_of, dot, entry, fields, put, total
 
 # The candidates that a CPU tests at once.
 ROUND: Final = 16
+# How many rows ahead it prefetches, and how much of a list.
+_AHEAD: Final = 4
+_MOST_LINES: Final = 8
 
 
 class _Query(NamedTuple):
@@ -74,8 +77,25 @@ class Search:
         later = [first + entry(words.inner_counts, row)] if self.shells > 1 else []
         return [Cell(each, varying=False) for each in (first, *later)]
 
+    def _prefetch(self, item: Value, words: Any) -> None:
+        """The entries of later rows lie anywhere in memory, and a CPU has no other threads to hide that."""
+        b, space = item.builder, self.space
+        later, sooner = (entry(words.order, (item + ahead).at_most(words.rows - 1)) for ahead in (_AHEAD, _AHEAD // 2))
+        totals = words.offsets if self.written_dtype else words.tallies
+        for table, width in ((words.points, space.width), (words.bins, space.axes), (totals, 2)):
+            start = table.advance(later if table is totals else later * width)
+            b.perform("prefetch", start, attr=0)
+            b.perform("prefetch", start, attr=width - 1)
+        if self.written_dtype:
+            first, stop = entry(words.offsets, sooner), entry(words.offsets, sooner + 1)
+            line = CACHE_LINE // ITEMSIZE[self.written_dtype]
+            for place in b.loop(first, (stop + line).at_most(first + _MOST_LINES * line), line):
+                b.perform("prefetch", words.columns.advance(place), attr=0)
+
     def emit(self, item: Value, words: Any, lanes: int) -> None:
         b, space, width = item.builder, self.space, self.space.width
+        if lanes > 1:
+            self._prefetch(item, words)
         row, zero = entry(words.order, item), b.const(0, INT64)
         # A fault is yet to be reported, and the search might never end on one.
         searches = is_sound(words) & (entry(words.kinds, row) >= 0) if space.kinds else is_sound(words)
