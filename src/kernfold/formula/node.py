@@ -159,22 +159,20 @@ def substitute(roots: Sequence[Node], replace_leaf: Callable[[Node], Node]) -> l
     return [new[root] for root in roots]
 
 
-def turned(axis: int) -> int:
-    return PAIR - axis or PAIR
+def turned(axis: int, other: int = COL) -> int:
+    """What `axis` becomes when the rows and the `other` axis are exchanged."""
+    return other if axis == ROW else ROW if axis == other else axis
 
 
 def transpose(roots: Sequence[Node], other: int = COL) -> list[Node]:
     """The same formulas with the rows and the `other` axis exchanged."""
 
-    def exchanged(axis: int) -> int:
-        return other if axis == ROW else ROW if axis == other else axis
-
     def swap(leaf: Node) -> Node:
         if leaf.op == "index":
-            return index(exchanged(leaf.attr))
+            return index(turned(leaf.attr, other))
         if leaf.op == "array":
             slot, axes, stored = leaf.attr
-            return array(slot, tuple(map(exchanged, axes)), leaf.shape, leaf.dtype, stored)
+            return array(slot, tuple(turned(axis, other) for axis in axes), leaf.shape, leaf.dtype, stored)
         return leaf
 
     return substitute(roots, swap)

@@ -38,8 +38,8 @@ class Call(NamedTuple):
     leaves: list[Term]
     detached: tuple[int, ...]
 
-    def run(self, operands: list[Any] | None = None) -> Sequence[Any]:
-        return self.picked(self.place.fold(self.problem, self.extent, operands or self.operands, self.gpu, self.pairs))
+    def run(self) -> Sequence[Any]:
+        return self.picked(self.place.fold(self.problem, self.extent, self.operands, self.gpu, self.pairs))
 
     def picked(self, results: Sequence[Any]) -> Sequence[Any]:
         return results if self.picks is None else [results[pick] for pick in self.picks]

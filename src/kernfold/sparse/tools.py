@@ -19,7 +19,7 @@ _FEWEST_COUNTED: Final = 1000
 
 
 class Tools:
-    """On a GPU, only `download` and `read` wait for the device. `xp` has the functions that all spell alike."""
+    """On a GPU, only `download` and `read` wait. `xp` holds the functions that NumPy and torch spell alike."""
 
     xp: Any = np
     gpu: int | None = None
