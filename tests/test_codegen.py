@@ -24,6 +24,7 @@ from kernfold.schedule.cell_list.grid import Gridding
 from kernfold.schedule.cell_list.neighbourhoods import Grouping, Linking
 from kernfold.schedule.cell_list.search import Search
 from kernfold.schedule.counting_sort import Ranking
+from kernfold.schedule.ir import statements
 from kernfold.schedule.plan import Multiprocessors, Role, choose_plan, gpu_schedules, tensor_cores
 from kernfold.schedule.plan.gpu import core_obstacle
 from kernfold.schedule.plan.pair_sets import gpu_list_schedule, gpu_range_schedules
@@ -204,6 +205,12 @@ def test_cuda_compiles_the_neighbour_search(space):
         source = printer.print_module([routine_kernel(routine, lanes=1)])
         for architecture in ARCHITECTURES:
             assert nvrtc.compile_cubin(source, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_only_the_cpu_prefetches_in_a_neighbour_search(lanes):
+    kernel = routine_kernel(Search(Space(3, False), True, 1, "int32"), lanes)
+    assert any(getattr(each, "op", None) == "prefetch" for each in statements(kernel.body)) == (lanes > 1)
 
 
 @needs_nvrtc

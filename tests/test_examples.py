@@ -25,6 +25,7 @@ def test_the_demo_checks_itself_and_saves_a_picture(stride, tmp_path):
         "README.md",
         "docs/interface.md",
         "docs/aev.md",
+        "docs/ops.md",
         "docs/keops.md",
         "docs/pair-sets.md",
         "docs/pruning.md",

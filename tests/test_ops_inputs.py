@@ -1,8 +1,6 @@
 """What all ready-made jobs do with their inputs. The other tests of `kf.ops` take their data from here."""
 
 import functools
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -171,10 +169,3 @@ def test_the_jobs_are_loaded_on_first_use_and_import_no_framework():
         assert not {"torch", "jax", "tqdm", "scipy", "sklearn"} & set(sys.modules)
         assert "AEV" not in kf.ops.__all__ and not hasattr(kf.ops, "kmean")
     """)
-
-
-def test_the_code_in_the_manual_runs():
-    page = Path(__file__).parent.parent / "docs" / "ops.md"
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert blocks
-    run_python("\n".join(blocks))
