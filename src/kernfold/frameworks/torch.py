@@ -13,8 +13,9 @@ from kernfold.formula.node import PAIR, Axes, Shape
 from kernfold.frameworks import dynamo, torch_autograd, torch_implicit, torch_op
 from kernfold.frameworks.implicit import Implicit
 from kernfold.frameworks.place import TRACED_INDEX, ArrayInfo, Place, first_of_repeats, unsupported_dtype
+from kernfold.frameworks.torch_state import current_gpu, current_stream, is_traced
 from kernfold.frameworks.torch_streams import ordered_launch
-from kernfold.frameworks.torch_tools import current_stream, outside_transforms, torch_tools
+from kernfold.frameworks.torch_tools import outside_transforms, torch_tools
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.launch import Launch
 from kernfold.schedule.ir import GROUP_BYTES
@@ -83,9 +84,7 @@ class _TorchPlace(Place):
         return current_stream(self.gpu)
 
     def default_gpu(self) -> int:
-        if self.gpu is not None:
-            return self.gpu
-        return torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+        return (current_gpu() or 0) if self.gpu is None else self.gpu
 
     def without_repeats(self, array: Any, axes: int) -> Any:
         # Each repeat has a gradient of its own.
@@ -95,7 +94,7 @@ class _TorchPlace(Place):
         return torch_autograd.is_tracked(array)
 
     def is_traced(self, array: Any) -> bool:
-        return torch_op.is_traced()
+        return is_traced()
 
     def detached(self, array: Any) -> Any:
         return array.detach()
@@ -183,7 +182,7 @@ class _TorchPlace(Place):
         return None if self.gpu is None else int(torch.cuda.get_device_properties(self.gpu).total_memory)
 
     def is_direct(self) -> bool:
-        return not (torch._C._are_functorch_transforms_active() or torch_op.is_traced())
+        return not (torch._C._are_functorch_transforms_active() or is_traced())
 
     def launch(self, problem: Problem, extent: Extent, gpu: int | None, pairs: Pairs | None) -> Launch:
         if pairs is None or self.gpu is None:
@@ -193,7 +192,7 @@ class _TorchPlace(Place):
     def run(
         self, problem: Problem, extent: Extent, operands: Sequence[Any], gpu: int | None, pairs: Pairs | None
     ) -> list[Any]:
-        if torch_op.is_traced():
+        if is_traced():
             return torch_op.traced_fold(self, problem, extent, operands, gpu, pairs)
         return self.launch(problem, extent, gpu, pairs).run(operands, self)
 
@@ -274,4 +273,4 @@ def inspect(tensor: torch.Tensor) -> ArrayInfo:
 
 
 def tracing_place() -> Place | None:
-    return _HOST if torch_op.is_traced() else None
+    return _HOST if is_traced() else None

@@ -14,6 +14,7 @@ import torch
 from kernfold.formula.node import PAIR, Shape
 from kernfold.frameworks import inspect
 from kernfold.frameworks.place import Place
+from kernfold.frameworks.torch_state import is_traced
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime.settings import Settings, Using, changed, current
 from kernfold.sparse.deferred import Deferred, Detached, Recipe, is_unknown
@@ -25,26 +26,17 @@ LIBRARY: Final = torch.library.Library("kernfold", "FRAGMENT")  # type: ignore[n
 # Where torch.func looks first. Without a kernel there, it refuses an autograd function within an operator.
 TRANSFORMS_KEY: Final = "FuncTorchDynamicLayerFrontMode"
 
-_MODES: Final = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))
-_BEFORE_DISPATCH: Final = torch._C.DispatchKey.PreDispatch
 _SIGNATURE: Final = "(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]"
-
-
-def is_traced() -> bool:
-    """Whether torch is making a graph, which would hold the allocation of a result but not our kernel."""
-    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES)):
-        return True
-    return torch._C._dispatch_tls_is_dispatch_key_included(_BEFORE_DISPATCH)
 
 
 def _uncached() -> None:
     """torch.compile does not cache the autograd graphs of a function that calls one that it does not know."""
 
 
-def keep_out_of_cache() -> None:
+def keep_out_of_cache(prefix: str = "kernfold.") -> None:
     """If torch.compile has met one of our operators. A backward pass from its cache would have keys unknown here."""
     node = getattr(sys.modules.get("torch._dynamo.utils"), "get_current_node", lambda: None)()
-    if node is not None and str(node.target).startswith("kernfold."):
+    if node is not None and str(node.target).startswith(prefix):
         node.graph.call_function(_uncached)
 
 

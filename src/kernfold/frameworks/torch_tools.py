@@ -1,6 +1,6 @@
 """Tables of pair sets, built on a GPU by torch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, Final
@@ -9,17 +9,12 @@ import numpy as np
 import torch
 
 from kernfold.formula.dtypes import INT32, INT64
+from kernfold.frameworks.torch_state import current_stream
 from kernfold.schedule.counting_sort import Ranking
 from kernfold.sparse.tools import Table, Tools, Words
 
 # So few keys are compared with each other in less time than torch takes to start its sort.
 _MOST_RANKED: Final = 4096
-
-# The private call is several times faster than the public one.
-current_stream: Callable[[int | None], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
-)
-
 
 _NOTHING: Final = nullcontext()
 

@@ -68,19 +68,11 @@ def _function(cubin: bytes, name: str, device: driver.Device) -> Any:
         return device.load(cubin, [name])[0]
 
 
-def _check_releases() -> None:
-    if nvrtc.release()[0] > driver.release()[0]:
-        raise CudaUnavailableError(
-            f"The NVIDIA driver serves CUDA {driver.release()[0]} and cannot run code from {nvrtc.version()}. "
-            "Update it, or install kernfold with its cuda12 extra in place of cuda13."
-        )
-
-
 def usable_gpus() -> int:
     try:
         if driver.is_inherited():
             return 0
-        _check_releases()
+        nvrtc.check_against(driver.release())
     except CudaUnavailableError:
         return 0
     return driver.device_count()
@@ -88,7 +80,7 @@ def usable_gpus() -> int:
 
 def _compiled(kernel: Kernel, device: driver.Device) -> Any:
     """Each kernel is a module of its own, so that several compile side by side."""
-    _check_releases()
+    nvrtc.check_against(driver.release())
     function = _function(_cubin(printer.print_module([kernel]), device), kernel.name, device)
     if kernel.shared_bytes:
         with device:

@@ -70,6 +70,7 @@ class Device:
         self.name = _checked(driver.cuDeviceGetName(256, handle), "name the GPU").split(b"\0")[0].decode()
         self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.most_shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle), "open the GPU")
 
     def __str__(self) -> str:
@@ -103,13 +104,23 @@ class Device:
         limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(self._driver.cuFuncSetAttribute(function, limit, size), f"reserve {size:,} bytes of shared memory")
 
+    def limits(self, function: Any) -> tuple[int, int]:
+        """The most threads that a block of this kernel can have, and the most dynamic shared memory."""
+        kinds = self._driver.CUfunction_attribute
+        threads, static = (
+            int(_checked(self._driver.cuFuncGetAttribute(kind, function), "describe a kernel"))
+            for kind in (kinds.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kinds.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
+        )
+        return threads, self.most_shared - static
+
+    def launch_grid(self, function: Any, sizes: Sequence[int], stream: int, parameters: int) -> None:
+        """`sizes`: 3 of the grid, 3 of a block, and the shared bytes. `parameters`: the address of their addresses."""
+        _checked(self._driver.cuLaunchKernel(function, *sizes, stream, parameters, 0), "launch a kernel")
+
     def launch(self, function: Any, blocks: int, threads: int, stream: int, parameter: bytes, shared: int = 0) -> None:
         """Queue a kernel that has one parameter."""
         pointer = ctypes.c_char_p(parameter)
-        outcome = self._driver.cuLaunchKernel(
-            function, blocks, 1, 1, threads, 1, 1, shared, stream, ctypes.addressof(pointer), 0
-        )
-        _checked(outcome, "launch a kernel")
+        self.launch_grid(function, (blocks, 1, 1, threads, 1, 1, shared), stream, ctypes.addressof(pointer))
 
     def allocate(self, size: int) -> int:
         return int(_checked(self._driver.cuMemAlloc(max(size, 1)), f"allocate {size:,} bytes"))

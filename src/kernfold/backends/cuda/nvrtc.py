@@ -1,8 +1,9 @@
 """Compile CUDA C++ to a cubin. This needs no GPU."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from kernfold.backends.cuda.bindings import CudaUnavailableError, install_command, load
 
@@ -35,30 +36,75 @@ def version() -> str:
     return "NVRTC {}.{}".format(*release())
 
 
-def compile_cubin(source: str, architecture: int, options: Sequence[str] = OPTIONS) -> bytes:
-    """`architecture` is the compute capability, such as 90."""
-    nvrtc = _nvrtc()
-    supported = _checked(nvrtc.nvrtcGetSupportedArchs())
-    if architecture not in supported:
-        extra = "cuda12" if architecture < min(supported) else "cuda13"
+def check_against(driver_release: tuple[int, int]) -> None:
+    if release()[0] > driver_release[0]:
+        raise CudaUnavailableError(
+            f"The NVIDIA driver serves CUDA {driver_release[0]} and cannot run code from {version()}. "
+            "Update it, or install kernfold with its cuda12 extra in place of cuda13."
+        )
+
+
+def architectures() -> list[int]:
+    """The compute capabilities that it compiles for, such as 90."""
+    return sorted(_checked(_nvrtc().nvrtcGetSupportedArchs()))
+
+
+def check_architecture(architecture: int) -> None:
+    if architecture not in (supported := architectures()):
+        extra = "cuda12" if architecture < supported[0] else "cuda13"
         raise CudaUnavailableError(
             f"{version()} cannot compile for this GPU (sm_{architecture}). "
             f"Install kernfold with its {extra} extra, in an environment without other CUDA packages."
         )
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernfold.cu", 0, [], []))
+
+
+class Compiled(NamedTuple):
+    """`code` is a cubin, PTX for a `compute_` target, or None after errors. `symbols` are those of the given names."""
+
+    code: bytes | None
+    log: str
+    symbols: Sequence[str] = ()
+
+
+def _fetched(program: Any, part: str) -> bytes:
+    found = bytearray(_checked(getattr(_nvrtc(), f"nvrtcGet{part}Size")(program)))
+    _checked(getattr(_nvrtc(), f"nvrtcGet{part}")(program, found))
+    return bytes(found)
+
+
+def compile_program(
+    source: str,
+    target: str,
+    options: Sequence[str],
+    file: str = "kernfold.cu",
+    headers: Sequence[tuple[str, str]] = (),
+    names: Sequence[str] = (),
+) -> Compiled:
+    """`headers` holds names with their texts. `names` are kernels as C++ spells them, which it instantiates."""
+    nvrtc = _nvrtc()
+    titles, texts = ([header[part].encode() for header in headers] for part in (0, 1))
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), os.fsencode(file), len(headers), texts, titles))
     try:
-        # Only a target for that very chip has these instructions.
-        target = f"sm_{architecture}{'a' * ('wgmma.' in source)}"
-        flags = [flag.encode() for flag in (f"--gpu-architecture={target}", *options)]
-        if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
-            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            _checked(nvrtc.nvrtcGetProgramLog(program, log))
-            raise RuntimeError(f"NVRTC could not compile a kernel:\n{log.decode(errors='replace')[:4000]}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin)
+        for name in names:
+            _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
+        flags = [os.fsencode(flag) for flag in (f"--gpu-architecture={target}", *options)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = _fetched(program, "ProgramLog").decode(errors="replace").strip("\0\n ")
+        if status:
+            return Compiled(None, log or status.name)
+        symbols = [_checked(nvrtc.nvrtcGetLoweredName(program, name.encode())).decode() for name in names]
+        return Compiled(_fetched(program, "CUBIN" if target.startswith("sm_") else "PTX"), log, symbols)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def compile_cubin(source: str, architecture: int, options: Sequence[str] = OPTIONS) -> bytes:
+    check_architecture(architecture)
+    # Only a target for that very chip has these instructions.
+    cubin, log, _ = compile_program(source, f"sm_{architecture}{'a' * ('wgmma.' in source)}", options)
+    if cubin is None:
+        raise RuntimeError(f"NVRTC could not compile a kernel:\n{log[:4000]}")
+    return cubin
 
 
 def compile_unit(source: str, architecture: int) -> bytes:

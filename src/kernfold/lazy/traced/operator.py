@@ -7,7 +7,8 @@ from typing import Any, Final
 import torch
 
 from kernfold.frameworks.dynamo import hand_over, never_compiled
-from kernfold.frameworks.torch_op import LIBRARY, TRANSFORMS_KEY, is_traced, keep_out_of_cache
+from kernfold.frameworks.torch_op import LIBRARY, TRANSFORMS_KEY, keep_out_of_cache
+from kernfold.frameworks.torch_state import is_traced
 from kernfold.lazy.traced import storage
 from kernfold.lazy.traced.program import LAZY, Program, replayed, substituted
 from kernfold.runtime.settings import Settings, Using
