@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-aev bench-keops bench-pairs bench-pruning bench-solves bench-cores bench-frameworks bench-ops
+.PHONY: demo test test-full lint bench bench-aev bench-keops bench-pairs bench-pruning bench-solves bench-cores bench-frameworks bench-inline bench-ops
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 # torchani's vectors need none of its large dependencies.
@@ -49,6 +49,9 @@ bench-frameworks: .venv-test/ready
 
 bench-aev: .venv-test/ready
 	.venv-test/bin/python benchmarks/aev.py $(ARGS)
+
+bench-inline: .venv-test/ready
+	.venv-test/bin/python benchmarks/inline.py $(ARGS)
 
 bench-keops: .venv-test/ready
 	.venv-test/bin/python benchmarks/keops_costs.py $(ARGS)

@@ -3,6 +3,7 @@ import tempfile
 from typing import NamedTuple
 
 import emulator
+import inline_card
 import pytest
 import torch
 
@@ -50,6 +51,15 @@ def gpu():
     if "cuda" not in _devices():
         pytest.skip("needs a GPU")
     return "cuda"
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The device of the tensors for a hand-written kernel: the GPU, or else the host with a stand-in."""
+    if "cuda" in _devices():
+        return "cuda"
+    inline_card.StandIn().stand_in(monkeypatch)
+    return "cpu"
 
 
 @pytest.fixture

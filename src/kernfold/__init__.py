@@ -49,10 +49,11 @@ __all__ += _elementwise.__all__
 __all__ += _functions.__all__
 
 if _TYPE_CHECKING:
+    from kernfold import inline as inline
     from kernfold import ops as ops
 else:
     # Hidden from type checkers, which would take any misspelt name for an attribute.
     def __getattr__(name: str) -> object:
-        if name in ("keops", "ops", "torch"):
+        if name in ("inline", "keops", "ops", "torch"):
             return _importlib.import_module(f"kernfold.{name}")
         raise AttributeError(f"module 'kernfold' has no attribute {name!r}")

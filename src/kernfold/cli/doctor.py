@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kernfold._version import __version__
-from kernfold.backends.cuda import driver, nvrtc
+from kernfold.backends.cuda import driver, headers, nvrtc
 from kernfold.backends.cuda.bindings import CudaUnavailableError
 from kernfold.lazy.functions import cols, rows
 from kernfold.runtime.cores import get_num_threads
@@ -52,6 +52,10 @@ def _cpu() -> Iterator[str]:
 
 def _nvrtc() -> Iterator[str]:
     yield nvrtc.version()
+    if command := headers.install_command():
+        yield f"some headers are missing, which only kf.inline needs. Run: {command}"
+    else:
+        yield f"headers in {', '.join(map(str, headers.folders()))}"
 
 
 def _gpus() -> Iterator[str]:
