@@ -288,12 +288,12 @@ def test_shared_memory_up_to_the_limit_of_the_card(gpu):
     module = kf.inline.cuda(
         """
         __global__ void reverse(int* x, int n) {
-            extern __shared__ int all[];
+            extern __shared__ int copy[];
             __shared__ int offset[256];
             offset[threadIdx.x] = 1;
-            for (int i = threadIdx.x; i < n; i += blockDim.x) all[i] = x[i];
+            for (int i = threadIdx.x; i < n; i += blockDim.x) copy[i] = x[i];
             __syncthreads();
-            for (int i = threadIdx.x; i < n; i += blockDim.x) x[i] = all[n - 1 - i] + offset[255 - threadIdx.x];
+            for (int i = threadIdx.x; i < n; i += blockDim.x) x[i] = copy[n - 1 - i] + offset[255 - threadIdx.x];
         }
         """
     )

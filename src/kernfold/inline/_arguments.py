@@ -145,10 +145,10 @@ class Arguments:
                         raise _refusal("a torch or CuPy array on the GPU", value)
                     words.append(_ADDRESS(0))
                     continue
-                gpu, dtype, address, size, fault = facts = framework.read(value)
+                gpu, dtype, address, size, fault = framework.read(value)
                 is_misplaced = gpu < 0 or address % taker.alignment or size % taker.size
                 if is_misplaced or fault or (dtype not in taker.dtypes and taker.dtypes):
-                    raise taker.refusal(value, *facts)
+                    raise taker.refusal(value, gpu, dtype, address, size, fault)
                 if home is None:
                     home, home_gpu = framework, gpu
                 elif gpu != home_gpu:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import accumulate
 from typing import Any, Final, NamedTuple
 
 from kernfold.backends.cuda import driver
@@ -52,6 +53,16 @@ class _Loaded(NamedTuple):
     most_shared: int
 
 
+class _Parameters:
+    """Room for values of these sizes, and the `address` of a list of their addresses."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.values = ctypes.create_string_buffer(sum(sizes))
+        starts = accumulate(sizes, initial=ctypes.addressof(self.values))
+        self._starts = (ctypes.c_void_p * (len(sizes) + 1))(*starts)
+        self.address = ctypes.addressof(self._starts)
+
+
 class Kernel:
     """A `__global__` function. Call it with its arguments in order, then `grid=` and `block=`.
 
@@ -64,6 +75,8 @@ class Kernel:
         self._signature = build.signatures[symbol]
         self.arguments = Arguments(self._signature)
         self._loaded: dict[int, _Loaded] = {}
+        # The driver copies them during a launch, and threads may launch at once.
+        self._spare: list[_Parameters] = []
 
     @property
     def arch(self) -> str:
@@ -111,9 +124,13 @@ class Kernel:
         if 0 in blocks:
             return None
         stream = 0 if framework is None else framework.stream(gpu)
-        addresses = (ctypes.c_char_p * len(words))(*words)
-        with device:
-            device.launch_grid(function, (*blocks, *threads, int(shared)), stream, ctypes.addressof(addresses))
+        try:
+            parameters = self._spare.pop()
+        except IndexError:
+            parameters = _Parameters([*map(len, words)])
+        parameters.values.raw = b"".join(words)
+        device.launch_grid(function, (*blocks, *threads, int(shared)), stream, parameters.address)
+        self._spare.append(parameters)
         return None
 
 

@@ -75,8 +75,9 @@ class _Operator:
             return self.op.default(*args, **kwargs)
 
     def _differentiated(self, /, *args: Any, **kwargs: Any) -> Any:
-        # The cache would keep a backward pass that has since been edited.
-        keep_out_of_cache(self.name.replace("::", "."))
+        if is_traced():
+            # The cache would keep a backward pass that has since been edited.
+            keep_out_of_cache(self.name.replace("::", "."))
         tensors = [each for value in args for each in _tensors(value)]
         is_watched = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
         is_plain = not (torch._C._are_functorch_transforms_active() or (is_watched and any(map(is_tracked, tensors))))

@@ -114,13 +114,25 @@ class Device:
         return threads, self.most_shared - static
 
     def launch_grid(self, function: Any, sizes: Sequence[int], stream: int, parameters: int) -> None:
-        """`sizes`: 3 of the grid, 3 of a block, and the shared bytes. `parameters`: the address of their addresses."""
-        _checked(self._driver.cuLaunchKernel(function, *sizes, stream, parameters, 0), "launch a kernel")
+        """`sizes`: 3 of the grid, 3 of a block, and the shared bytes. `parameters`: the address of their addresses.
+
+        It makes the device current itself. Most often it is already, and asking costs less.
+        """
+        driver = self._driver
+        if int(driver.cuCtxGetCurrent()[1] or 0) == int(self._context):
+            outcome = driver.cuLaunchKernel(function, *sizes, stream, parameters, 0)
+        else:
+            with self:
+                outcome = driver.cuLaunchKernel(function, *sizes, stream, parameters, 0)
+        _checked(outcome, "launch a kernel")
 
     def launch(self, function: Any, blocks: int, threads: int, stream: int, parameter: bytes, shared: int = 0) -> None:
         """Queue a kernel that has one parameter."""
         pointer = ctypes.c_char_p(parameter)
-        self.launch_grid(function, (blocks, 1, 1, threads, 1, 1, shared), stream, ctypes.addressof(pointer))
+        outcome = self._driver.cuLaunchKernel(
+            function, blocks, 1, 1, threads, 1, 1, shared, stream, ctypes.addressof(pointer), 0
+        )
+        _checked(outcome, "launch a kernel")
 
     def allocate(self, size: int) -> int:
         return int(_checked(self._driver.cuMemAlloc(max(size, 1)), f"allocate {size:,} bytes"))
