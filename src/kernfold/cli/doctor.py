@@ -2,6 +2,7 @@
 
 import importlib
 import platform
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -65,9 +66,15 @@ def _gpus() -> Iterator[str]:
         yield _run_kernel(f"cuda:{gpu}")
 
 
+def _say(line: str) -> None:
+    """A pipe on Windows has a code page, which may lack the letters of a path."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding))
+
+
 def doctor() -> int:
     """Print the findings. The status is 1 if something is broken; a GPU that is merely absent is not."""
-    print(f"kernfold {__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
+    _say(f"kernfold {__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
     checks: dict[str, Callable[[], Iterator[str]]] = {
         "cache": _cache,
         "torch": _torch,
@@ -79,10 +86,10 @@ def doctor() -> int:
     for name, check in checks.items():
         try:
             for finding in check():
-                print(f"{name:<6} {finding}")
+                _say(f"{name:<6} {finding}")
         except CudaUnavailableError as error:
-            print(f"{name:<6} not available. {error}")
+            _say(f"{name:<6} not available. {error}")
         except Exception as error:
-            print(f"{name:<6} FAILED: {error}")
+            _say(f"{name:<6} FAILED: {error}")
             status = 1
     return status

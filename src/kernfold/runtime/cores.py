@@ -1,8 +1,10 @@
 """How many threads CPU reductions use."""
 
+import ctypes
 import math
 import operator
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -35,6 +37,19 @@ def quota_cores(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
         return None
 
 
+def _allowed_cores() -> int:
+    """Those that the process's affinity allows. macOS has no such setting."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    if sys.platform == "win32":
+        this_process, own, every = ctypes.c_void_p(-1), ctypes.c_size_t(), ctypes.c_size_t()
+        known = ctypes.windll.kernel32.GetProcessAffinityMask(this_process, ctypes.byref(own), ctypes.byref(every))
+        # A mask covers 64 cores at most, so a full one says nothing of their number.
+        if known and 0 < own.value != every.value:
+            return own.value.bit_count()
+    return os.cpu_count() or 1
+
+
 def get_num_threads() -> int:
     """The number of threads that a large CPU reduction uses."""
     if _chosen is not None:
@@ -43,7 +58,7 @@ def get_num_threads() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise ValueError(f"KERNFOLD_NUM_THREADS is {setting!r}. Set it to a whole number, 1 or more, or unset it.")
         return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = _allowed_cores()
     return min(cores, quota_cores() or cores)
 
 

@@ -5,10 +5,9 @@ import logging
 import os
 import re
 import stat
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 
 import platformdirs
@@ -32,11 +31,23 @@ def set_cache_dir(path: str | os.PathLike[str] | None) -> None:
     _chosen_folder = None if path is None else Path(path).expanduser().absolute()
 
 
+@contextmanager
+def _unless_in_use(path: Path) -> Iterator[None]:
+    """Windows neither replaces nor deletes a file that is open, as an entry is while another process reads it."""
+    try:
+        yield
+    except PermissionError:
+        if not (os.name == "nt" and path.is_file()):
+            raise
+        logger.debug("%s is in use, and stays", path.name)
+
+
 def clear_cache() -> None:
     """Delete the kernels in the cache folder, and nothing else there. Those that are loaded stay in use."""
     for path in get_cache_dir().glob("*.kernel"):
         if _ENTRY.fullmatch(path.name):
-            path.unlink(missing_ok=True)
+            with _unless_in_use(path):
+                path.unlink(missing_ok=True)
 
 
 @cache
@@ -62,13 +73,15 @@ def _checksum(name: str, code: bytes) -> bytes:
 
 
 def _write(path: Path, code: bytes) -> None:
-    handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    # Not tempfile: on Windows it takes a refusal for a clash of names, and tries 2 billion more.
+    temporary = path.with_name(f"{os.urandom(16).hex()}.partial")
     try:
-        with open(handle, "wb") as file:
+        with open(temporary, "xb", opener=partial(os.open, mode=0o600)) as file:
             file.write(_checksum(path.name, code) + code)
-        os.replace(temporary, path)
+        with _unless_in_use(path):
+            os.replace(temporary, path)
     finally:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             os.unlink(temporary)
 
 

@@ -15,7 +15,7 @@ def _indented(lines: Sequence[str]) -> str:
     return "\n".join(line if line.endswith(":") else f"  {line}" for line in lines)
 
 
-def task_function(name: str, lines: Sequence[str]) -> str:
+def task_function(name: str, lines: Sequence[str], convention: str) -> str:
     """`name(arguments, next, tasks, quota, run)` takes `run` tasks from the counter `next`, up to `quota` times."""
     body = _indented(lines)
     return f"""
@@ -25,7 +25,7 @@ entry:
   ret void
 }}
 
-define void @{name}(ptr %arguments, ptr %next, i64 %tasks, i64 %quota, i64 %run) #0 {{
+define {convention} void @{name}(ptr %arguments, ptr %next, i64 %tasks, i64 %quota, i64 %run) #0 {{
 entry:
   br label %take
 take:
@@ -124,9 +124,10 @@ def footer(vector_bits: int) -> str:
     """The functions' attributes, and `!0`, which marks a branch as seldom taken.
 
     Without the widths LLVM splits 512-bit vectors in two. Without the alignment, spilled vectors straddle cache lines.
+    Windows grows a stack only if each page is touched in turn, and may overwrite what lies below the stack pointer.
     """
     return (
         f'attributes #0 = {{ noinline nounwind alignstack=64 "prefer-vector-width"="{vector_bits}" '
-        f'"min-legal-vector-width"="{vector_bits}" }}\n'
+        f'"min-legal-vector-width"="{vector_bits}" "probe-stack"="inline-asm" noredzone }}\n'
         '!0 = !{!"branch_weights", i32 1, i32 100}\n'
     )

@@ -25,7 +25,7 @@ def _initialise() -> None:
 
 def _machine(target: CpuTarget) -> Any:
     _initialise()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
+    return llvm.Target.from_triple(target.code_triple).create_target_machine(
         cpu=target.processor, features=target.features, **SETTINGS
     )
 
@@ -52,9 +52,23 @@ def assembly(source: str, target: CpuTarget) -> str:
     return str(machine.emit_assembly(_optimised(source, machine)))
 
 
+@cache
+def _check_execution() -> None:
+    """Otherwise the first call of a kernel would end the process."""
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise RuntimeError(
+            "This process may not execute the code that it generates. Allow that in its SELinux policy or its systemd "
+            "unit (MemoryDenyWriteExecute), or on macOS give the application the entitlement "
+            "com.apple.security.cs.allow-unsigned-executable-memory."
+        ) from error
+
+
 def load(code: bytes, names: Iterable[str], target: CpuTarget) -> list[Any]:
     """The named functions. Their machine code stays in memory for as long as one of them lives."""
-    empty = llvm.parse_assembly(f'target triple = "{target.triple}"', llvm.create_context())
+    _check_execution()
+    empty = llvm.parse_assembly(f'target triple = "{target.code_triple}"', llvm.create_context())
     # llvmlite's memory manager keeps code and constants close, as the small code model needs.
     engine = llvm.create_mcjit_compiler(empty, _machine(target), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))

@@ -362,6 +362,9 @@ class _Function:
 
 def print_module(kernels: Sequence[Kernel], target: CpuTarget) -> str:
     declarations: dict[str, str] = {}
-    functions = [helpers.task_function(kernel.name, _Function(kernel, declarations).lines) for kernel in kernels]
+    functions = [
+        helpers.task_function(kernel.name, _Function(kernel, declarations).lines, target.convention)
+        for kernel in kernels
+    ]
     footer = helpers.footer(8 * target.unit.vector_bytes)
-    return "\n".join([f'target triple = "{target.triple}"', *functions, *declarations.values(), footer])
+    return "\n".join([f'target triple = "{target.code_triple}"', *functions, *declarations.values(), footer])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from kernfold.backends.cuda import nvrtc
+from kernfold.backends.cuda.bindings import pip_command
 
 
 class _Part(NamedTuple):
@@ -52,4 +53,4 @@ def install_command() -> str | None:
     """The pip command for those that are missing, if any."""
     major = nvrtc.release()[0]
     missing = [part.old_wheel if major == 12 else f"{part.wheel}=={major}.*" for part in _PARTS if not _folder(part)]
-    return "pip install " + " ".join(f"'nvidia-cuda-{wheel}'" for wheel in missing) if missing else None
+    return pip_command(*(f"nvidia-cuda-{wheel}" for wheel in missing)) if missing else None
