@@ -23,7 +23,7 @@ extern "C" __global__ void product(const float* x, const float* y, float* out, f
     if (i < n) out[i] = scale * x[i] * (y ? y[i] : 1.0f);
 }
 
-template <class T> __global__ void echo(T value, void* out, int bytes) { memcpy(out, &value, bytes); }
+template <class T, int TAG = 0> __global__ void echo(T value, void* out, int bytes) { memcpy(out, &value, bytes); }
 
 __global__ void __launch_bounds__(512) sizes(unsigned* out) {
     unsigned shared;

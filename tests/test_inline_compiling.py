@@ -106,6 +106,8 @@ def test_templates_are_instantiated_by_name_once_each(compilations):
         ("__device__ int& count() { static int calls; return calls; }\n#define n count()++", True),
         ("__device__ const int table[] = {1, 2};\n#define n table[threadIdx.x]", False),
         ('#define n printf("text")', False),
+        ("__device__ const int* table;\n#define n *table", True),
+        ("#include <cooperative_groups.h>\n#define n cooperative_groups::this_thread_block().size()", False),
     ],
 )
 def test_a_late_instance_is_refused_if_it_would_not_see_the_same_variables(declaration, has_state):
@@ -132,7 +134,7 @@ def test_an_edited_header_is_compiled_again(how, tmp_path, monkeypatch, compilat
     folder = tmp_path / "my köde"
     (folder / "deep").mkdir(parents=True)
     (folder / "outer.h").write_text('#include "deep/inner.h"')
-    (folder / "deep" / "inner.h").write_text('  #  include "../value.h"')
+    (folder / "deep" / "inner.h").write_text('/* a */ #  include \\\n"../value.h" // #include MACRO')
     line = {"absolute": f'"{folder / "outer.h"}"', "by a macro": "HEADER"}.get(how, '"outer.h"')
     source, options = f"#include {line}\n{FILL}", {"defines": {"HEADER": "<outer.h>"}}
     if how == "beside the file":
@@ -171,6 +173,7 @@ def test_the_usual_includes_of_a_cuda_file_compile_without_a_warning(caplog):
 def test_the_macros_of_the_c_library_have_their_values():
     single, double = np.finfo("float32"), np.finfo("float64")
     values = {"FLT_MAX": single.max, "FLT_MIN": single.tiny, "FLT_EPSILON": single.eps, "M_PI": np.pi}
+    values |= {"M_SQRT1_2": np.sqrt(0.5), "UINT_MAX": 2**32 - 1, "INT16_MIN": -(2**15), "UINT64_MAX": 2**64 - 1}
     values |= {"DBL_MAX": double.max, "DBL_MIN": double.tiny, "DBL_EPSILON": double.eps, "INT_MIN": -(2**31)}
     checks = "".join(f"static_assert({name} == {float(value)!r});" for name, value in values.items())
     assert not [*build(f"#include <cmath>\n{checks} static_assert(INFINITY > DBL_MAX && INT64_MAX + INT64_MIN == -1);")]
@@ -258,6 +261,7 @@ def test_missing_wheels_are_named(monkeypatch):
         ("", {"options": [3]}, TypeError, "options must be a list of strings"),
         ("", {"options": ["-I."]}, ValueError, "Use include_dirs="),
         ("", {"options": ["-arch=sm_52"]}, ValueError, "Use arch="),
+        ("", {"options": ["-dlto"]}, ValueError, "not linked"),
         ("", {"options": ["--frobnicate"]}, kf.inline.CompileError, "frobnicate"),
     ],
 )
@@ -284,3 +288,40 @@ def test_modules_and_kernels_can_be_copied(clone):
     module = build(FILL + " template <int N> __global__ void t() {}", "sm_80", defines={"VALUE": 3})
     copied, fill, family, instance = clone([module, module.fill, module.t, module.t[4]])
     assert fill is copied.fill and family[4] is instance and fill.cubin == module.fill.cubin
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("// typedef long int64_t;\n__global__ void f(int64_t n) {}", {}),
+        ("#ifdef _MSC_VER\ntypedef __int64 int64_t;\n#endif\n__global__ void f(int64_t n, uint m) {}", {}),
+        (
+            "#include <cmath>\n#include <cstdint>\n__global__ void f(std::int64_t n, float* x) { *x = std::sqrt(*x); }",
+            {},
+        ),
+        ("\ufeff__global__ void f(T* x) { assert(undeclared); }", {"defines": {"T": "float", "NDEBUG": None}}),
+        ("__global__ void f(float* x) { *x = 1; }", {"options": ["--dopt=on", "-lineinfo"]}),
+    ],
+)
+def test_ordinary_sources_compile(source, options):
+    assert [*build(source, **options)] == ["f"]
+
+
+def test_templates_behind_macros_comments_and_namespaces():
+    module = build(
+        """
+        #define KERNEL __global__ void
+        template <class T> /* fast; { */ KERNEL one(T* x) {}
+        namespace a { template <class T> KERNEL two(T* x) {} }
+        """,
+        templates=["a::two<int>"],
+    )
+    assert repr(module.one["int"]) == "one<int>(int* x)" and repr(module.two["float"]) == "a::two<float>(float* x)"
+
+
+def test_a_late_instance_is_refused_once_a_header_has_changed(tmp_path):
+    (tmp_path / "kind.h").write_text("using Kind = float;")
+    module = build('#include "kind.h"\ntemplate <int N> __global__ void f(Kind* x) {}', include_dirs=[tmp_path])
+    (tmp_path / "kind.h").write_text("using Kind = double;")
+    with pytest.raises(RuntimeError, match="has changed since this module was made"):
+        module.f[1]

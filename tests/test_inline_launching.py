@@ -131,6 +131,7 @@ def test_a_wrong_number_names_its_parameter(module, card, kind, value, error, me
         ("bool*", "bool", "uint8"),
         ("char*", "int8 uint8", "bool"),
         ("float2*", "float32 complex64", "float64"),
+        ("uint4*", "uint32", "float16"),
         ("float**", "int64 uint64", "float32"),
         ("void*", "float32 bool complex128", ""),
     ],

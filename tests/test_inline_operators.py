@@ -189,7 +189,8 @@ def test_an_operator_that_writes_to_an_argument(card, wrap):
     x, out = torch.arange(4.0, device=card), torch.ones(4, device=card)
     assert wrap(function)(x).tolist() == [1, 2, 5, 10]
     loss = (torch.ones_like(x, requires_grad=True) * out).sum()
-    op(x, out)
+    with torch.inference_mode():
+        op(x, out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     with pytest.raises(RuntimeError, match="writes to its arguments, so it has no derivatives"):
@@ -235,3 +236,44 @@ def test_bad_definitions(product, card):
         register(product, backward=lambda ctx, grad: grad)
     with pytest.raises(TypeError, match=r"must return 2 gradient\(s\)"):
         register(product, backward=lambda grad: grad)(*inputs(card)).sum().backward()
+
+
+def test_old_graphs_do_not_mix_two_definitions(product, card):
+    x, _ = inputs(card)
+    old = kf.inline.torch_op("tests::twice", product, backward=lambda grad: (2 * grad, None))
+    pending = old(x).sum()
+    compiled = torch.compile(lambda x: torch.ops.tests.twice(x).sum(), fullgraph=True, backend="aot_eager")
+    compiled(x)
+    kf.inline.torch_op("tests::twice", product, backward=lambda grad: (3 * grad, None))
+    assert torch.autograd.grad(compiled(x), x)[0][0] == 3
+    with pytest.raises(RuntimeError, match="registered again since this forward pass"):
+        pending.backward()
+
+
+@pytest.mark.parametrize("wrap", [torch.func.grad, torch.compile(fullgraph=True, backend="aot_eager")])
+def test_a_backward_is_not_run_twice_on_what_it_has_changed(product, card, wrap):
+    op = register(product, backward=lambda grad: (product(grad.mul_(2)), None))
+    with pytest.raises(RuntimeError, match="changes an argument in place"):
+        wrap(lambda x: op(x).sum())(inputs(card)[0]).backward()
+
+
+@pytest.mark.parametrize("kind", [list, tuple, lambda both: ([*both], None)])
+def test_the_gradients_of_a_list_may_hold_none(product, card, kind):
+    def launch(factors: list[Tensor], scale: float) -> Tensor:
+        return product(*factors, scale)
+
+    x, y = inputs(card)
+    register(launch, backward=lambda grad, factors: kind([grad * factors[1], None]))([x, y], 1.0).sum().backward()
+    assert torch.equal(x.grad, y) and y.grad is None
+
+
+def test_a_length_as_a_template_argument_when_compiled(card):
+    module = inline_card.module(card)
+
+    def launch(x: Tensor) -> Tensor:
+        out = x.new_empty(1, dtype=torch.int64)
+        module.echo["int64_t", x.shape[0]](x.shape[0], out, 8, grid=1, block=1)
+        return out
+
+    compiled = torch.compile(register(launch), fullgraph=True, backend="aot_eager", dynamic=True)
+    assert [compiled(torch.ones(n, device=card)).item() for n in (3, 5)] == [3, 5]

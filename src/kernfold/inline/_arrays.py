@@ -29,7 +29,7 @@ def _read_tensor(tensor: Any) -> Facts:
     except RuntimeError:
         address, size = 0, 1
     if (size and not address) or tensor.is_nested:
-        fault = "has no plain memory. Make it dense, or for torch.func register the launch with kf.inline.torch_op"
+        fault = "has no plain memory. Pass a dense tensor, and use torch.func only on a kf.inline.torch_op"
     elif not tensor.is_contiguous():
         fault = _SCATTERED.format("x.contiguous()")
     elif tensor.is_neg() or tensor.is_conj():

@@ -36,14 +36,20 @@ _loaded_once = cache(_loaded)
 
 
 class Build:
-    def __init__(self, source: Source, architecture: int) -> None:
+    def __init__(self, source: Source, architecture: int, first: "Build | None" = None) -> None:
+        """`first` was made from the same source earlier."""
         program = Program(source)
+        if first and program.code != first.code:
+            raise RuntimeError(
+                "A header, or the working folder, has changed since this module was made. Call kf.inline.cuda again."
+            )
         make = partial(_compiled, program, architecture)
         stored = disk_cache.compiled(program.key, f"inline sm_{architecture}", make) if program.key else make()
         description, self.cubin = stored.split(b"\n", 1)
         ptx, symbols = json.loads(description)
         entries = _dwarf.entries(ptx)
-        self.architecture, self.text = architecture, "\n".join(program.texts.values())
+        self.architecture = architecture
+        self.code: str = program.code
         self.signatures = {each.symbol: each for each in _signatures.signatures(ptx, entries)}
         self.instances: dict[str, str] = dict(zip(source.templates, symbols, strict=True))
         self.has_variables = _signatures.has_variables(ptx, entries)
@@ -54,7 +60,7 @@ class Build:
     def like(self, architecture: int) -> "Build":
         """The same source, for a GPU that may be of another kind."""
         if architecture != self.architecture and architecture not in self._others:
-            self._others.setdefault(architecture, Build(self._source, architecture))
+            self._others.setdefault(architecture, Build(self._source, architecture, self))
         return self._others.get(architecture, self)
 
     def function(self, symbol: str, device: driver.Device) -> Any:

@@ -1,11 +1,10 @@
 """Explain why a source did not compile."""
 
-import os
 import re
 from typing import Final
 
 from kernfold.backends.cuda import headers, nvrtc
-from kernfold.inline._source import Program
+from kernfold.inline._source import Program, located
 
 _MOST_SHOWN: Final = 8
 _MISSING: Final = re.compile(r'(?:cannot|could not) open source file "(.*?)"')
@@ -28,12 +27,12 @@ def _with_source_lines(program: Program, architecture: int, log: str) -> str:
         return log
     ptx = (program.compile(architecture, "compute", ["-lineinfo"]).code or b"").decode(errors="replace")
     files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', ptx))
-    known = {os.path.abspath(file): file for file in program.texts}
+    known = {located(file): file for file in program.texts}
 
     def translated(error: re.Match[str]) -> str:
         before = "\n".join(ptx.split("\n")[: int(error[1])])
         for number, line in reversed(re.findall(r"\.loc\s+(\d+) (\d+)", before)):
-            if file := known.get(os.path.abspath(files.get(number, ""))):
+            if file := known.get(located(files.get(number, ""))):
                 shown = "".join(program.texts[file].split("\n")[int(line) - 1 : int(line)])
                 return f"{file}({line}): error: {error[2]}\n  {shown}\n"
         return error[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernfold.backends.cuda import driver
 from kernfold.backends.cuda.bindings import CudaUnavailableError
+from kernfold.frameworks import symbolic_kind
 from kernfold.frameworks.dynamo import methods_never_traced
 from kernfold.inline._arrays import current_place, dtype_name
 from kernfold.inline._build import Build
@@ -68,6 +69,8 @@ class _Family:
 
     def __getitem__(self, arguments: Any) -> Any:
         given = arguments if isinstance(arguments, tuple) else (arguments,)
+        # Under torch.compile, a graph then serves this length alone.
+        given = (*[int(each) if symbolic_kind(each) is int else each for each in given],)
         # 1 and True are equal keys.
         if (key := (*given, *map(type, given))) not in self._instances:
             self._instances[key] = self._module[f"{self._name}<{', '.join(map(_template_argument, given))}>"]
@@ -147,13 +150,17 @@ class Module:
     def __look_up(self, name: str) -> Kernel | _Family:
         kernels, base = self.__named.get(name, []), name.partition("<")[0]
         if kernels:
-            is_template = name == base and any(repr(each).partition("(")[0].count("<") for each in kernels)
-            return _Family(self, name, kernels) if is_template or len(kernels) > 1 else kernels[0]
+            templates = {repr(each).partition("<")[0] for each in kernels if re.match(r"[\w:]+<", repr(each))}
+            if len(kernels) == 1 and not (templates and name == base):
+                return kernels[0]
+            # A new instance needs the namespace.
+            return _Family(self, templates.pop() if len(templates) == 1 else name, kernels)
         if name != base:
             return self.__instance(name)
         # The compiler says nothing of a template until it has an instance.
-        declared = rf"\btemplate\s*<[^;{{]*\b__global__\b[^;{{]*?\b{re.escape(name.rpartition('::')[2])}\s*\("
-        if name and re.search(declared, self.__build.text):
+        own = re.escape(name.rpartition("::")[2])
+        declared = rf"\btemplate\s*<(?:(?!__device__)[^;{{])*\b{own}\s*\("
+        if name and re.search(declared, self.__build.code):
             return _Family(self, name, [])
         raise KeyError(f"The source has no kernel named {name!r}. It has: {', '.join(self) or 'none'}.")
 
@@ -163,7 +170,7 @@ class Module:
                 f"{name} would be compiled apart, with its own copy of the source's __device__ variables. "
                 f"Pass templates=[{name!r}] to kf.inline.cuda."
             )
-        build = Build(self.__source._replace(templates=(name,)), self.__build.architecture)
+        build = Build(self.__source._replace(templates=(name,)), self.__build.architecture, self.__build)
         return self.__named.setdefault(name, [Kernel(build.instances[name], build, (self, name))])[0]
 
 

@@ -6,7 +6,9 @@ Its derivative is an autograd function within the operator. With `torch.library.
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
@@ -22,12 +24,16 @@ from kernfold.inline._source import strings
 Function = Callable[..., Any]
 
 _RESULTS: Final = re.compile(r"-> (Tensor|Tensor\[\]|\((Tensor(, )?)*\)|\(\(Tensor\)\))$")
-_LIBRARIES: Final[dict[str, Any]] = {}
+_REGISTERED: Final[dict[str, tuple["_Operator", Any]]] = {}
 _is_alias: Final = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _tensors(value: Any) -> list[torch.Tensor]:
-    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, torch.Tensor)]
+    return [each for each in _listed(value) if isinstance(each, torch.Tensor)]
 
 
 def _substituted(value: Any, substitute: Callable[[Any], Any], kind: type = torch.Tensor) -> Any:
@@ -45,15 +51,19 @@ class _Operator:
 
     def register(self) -> Any:
         namespace, own = self.name.split("::")
-        if self.name in _LIBRARIES:
-            # A notebook runs a cell again.
-            _LIBRARIES.pop(self.name)._destroy()
+        if self.name in _REGISTERED:
+            # A notebook runs a cell again. Compiled functions would keep the old backward.
+            _REGISTERED.pop(self.name)[1]._destroy()
+            if "torch._dynamo" in sys.modules:
+                torch.compiler.reset()
         library: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
         library.define(own + self.schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _LIBRARIES[self.name] = library
+        _REGISTERED[self.name] = self, library
         library.impl(own, partial(self._run, self._launch, None), "CompositeExplicitAutograd")
         for key in ("Autograd", TRANSFORMS_KEY):
             library.impl(own, self._differentiated, key)
+        if self._mutates:
+            library.impl(own, self._written, "ADInplaceOrView")
         torch.library.register_fake(self.name, partial(self._run, self._fake, lambda: None), lib=library)
         self.op = getattr(getattr(torch.ops, namespace), own)
         return self.op
@@ -81,16 +91,24 @@ class _Operator:
         tensors = [each for value in args for each in _tensors(value)]
         is_watched = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
         is_plain = not (torch._C._are_functorch_transforms_active() or (is_watched and any(map(is_tracked, tensors))))
-        if is_plain and not self._mutates:
+        if is_plain:
             return self.below_autograd(*args, **kwargs)
+        if self._mutates:
+            raise RuntimeError(f"{self.name} writes to its arguments, so it has no derivatives. Pass detached tensors.")
+        call = _Call(self, self._bound(args, kwargs))
+        return self.shaped(_Function.apply(call, *tensors))  # type: ignore[no-untyped-call]
+
+    def _bound(self, args: Any, kwargs: Any) -> dict[str, Any]:
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        if not self._mutates:
-            return self.shaped(_Function.apply(_Call(self, bound.arguments), *tensors))  # type: ignore[no-untyped-call]
-        if not is_plain:
-            raise RuntimeError(f"{self.name} writes to its arguments, so it has no derivatives. Pass detached tensors.")
-        torch.autograd.graph.increment_version([e for name in self._mutates for e in _tensors(bound.arguments[name])])
-        return self.below_autograd(*args, **kwargs)
+        return bound.arguments
+
+    def _written(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Autograd learns that tensors which it may have saved have changed."""
+        arguments = self._bound(args, kwargs)
+        torch.autograd.graph.increment_version([each for name in self._mutates for each in _tensors(arguments[name])])
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return self.op.default(*args, **kwargs)
 
     def shaped(self, results: Sequence[Any]) -> Any:
         """As `launch` returns them."""
@@ -132,6 +150,8 @@ class _Function(torch.autograd.Function):
                 f"{ctx.call.operator.name} has no derivative. Pass backward= to kf.inline.torch_op. "
                 "For higher orders, let it call registered operators rather than launch kernels itself."
             )
+        if _REGISTERED[name := ctx.call.operator.name][0] is not ctx.call.operator:
+            raise RuntimeError(f"{name} has been registered again since this forward pass. Run that again.")
         saved, counts = ctx.saved_tensors, ctx.call.counts
         named = ctx.call.arguments(saved, backward.names).values()
         found = backward([each.contiguous() for each in cotangents], [*saved[sum(counts) :]], counts, *named)
@@ -196,13 +216,16 @@ class _Backward:
         shaped, arguments = self._forward.shaped, dict(zip(self.names, named, strict=True))
         found = self._function(shaped(cotangents), **arguments, **{"result": shaped(results)} if results else {})
         own = [count for count, holds in zip(counts, self._holds_tensors, strict=True) if holds]
-        found = found if isinstance(found, tuple) or (isinstance(found, list) and len(own) > 1) else (found,)
+        found = _listed(found)
+        if own == [len(found)] and not any(isinstance(each, list | tuple) for each in found):
+            # They are all for the one parameter.
+            found = [found]
         # torch's own convention has one for every parameter.
         counts = counts if len(found) == len(counts) else own
         flat = [
             each
             for gradient, count in zip(found, counts, strict=False)
-            for each in ([None] * count if gradient is None or not count else _tensors(gradient))
+            for each in ([None] * count if gradient is None or not count else _listed(gradient))
         ]
         if len(found) != len(counts) or len(flat) != sum(counts):
             raise TypeError(
@@ -211,12 +234,15 @@ class _Backward:
         return flat
 
     def __call__(self, *args: Any) -> list[Any]:
-        is_watched = torch.is_grad_enabled() or is_traced() or torch._C._are_functorch_transforms_active()
-        try:
-            with in_place_of_launches(_interrupt if is_watched else None):
-                return self._gradients(*args)
-        except _Launches:
-            return [None if each.dtype == torch.bool else each for each in self._opaque(*args)]
+        if not (torch.is_grad_enabled() or is_traced() or torch._C._are_functorch_transforms_active()):
+            return self._gradients(*args)
+        tensors = [each for value in args for each in _tensors(value) if not each.is_inference()]
+        versions = [each._version for each in tensors]
+        with suppress(_Launches), in_place_of_launches(_interrupt):
+            return self._gradients(*args)
+        if versions != [each._version for each in tensors]:
+            raise RuntimeError(f"The backward of {self._forward.name} changes an argument in place. Change a copy.")
+        return [None if each.dtype == torch.bool else each for each in self._opaque(*args)]
 
 
 def operator_for(name: str, launch: Function, backward: Function | None, mutates: Any, fake: Function | None) -> Any:

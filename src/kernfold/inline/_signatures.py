@@ -4,6 +4,8 @@ import math
 import re
 from typing import Final, NamedTuple
 
+import numpy as np
+
 from kernfold.inline._dwarf import Entry
 
 _ENCODINGS: Final = {2: ("bool",), 4: ("float{}",), 5: ("int{}",), 6: ("int{}",), 7: ("uint{}",), 8: ("uint{}",)}
@@ -14,6 +16,9 @@ _SMALL_FLOATS: Final = {
     **{f"__nv_fp8{count}_e4m3": "float8_e4m3fn" for count in ("", "x2", "x4")},
     **{f"__nv_fp8{count}_e5m2": "float8_e5m2" for count in ("", "x2", "x4")},
 }
+_LANES: Final = {"char": "int8", "short": "int16", "int": "int32", "longlong": "int64", "float": "float32"}
+_VECTOR: Final = re.compile(r"(u?)(char|short|int|longlong|float|double)([1-4])")
+_NVIDIAS: Final = re.compile(r"_ZZ?N(\d+_INTERNAL_\w+?)?(4cuda|3cub|6thrust|18cooperative_groups|2nv)L?\d")
 
 
 class Layout(NamedTuple):
@@ -78,6 +83,10 @@ def _layout(entry: Entry | None) -> Layout:
         # Plain char holds bytes, and DWARF 2 does not give the sign of an enum.
         kinds = _EITHER_SIGN if entry.tag == "enum" or name == "char" else _ENCODINGS.get(entry.get("encoding"), ())
         return Layout(size, tuple(kind.format(8 * size) for kind in kinds) if size <= 8 else ())
+    if not size and (vector := _VECTOR.fullmatch(name or "")):
+        # The compiler does not describe a struct whose members the source never reads.
+        dtype, count = vector[1] + _LANES.get(vector[2], "float64"), int(vector[3])
+        return Layout(count * np.dtype(dtype).itemsize, (dtype,), count)
     members = [each for each in entry.all("member") if each.get("offset") is not None]
     parts = [_layout(each.get("type")) for each in members if not each.get("bits")]
     if entry.tag != "struct" or len(parts) < len(members) or len({part.dtypes for part in parts}) != 1:
@@ -119,10 +128,16 @@ def signatures(ptx: str, entries: list[Entry]) -> list[Signature]:
     return found
 
 
+def _is_constant(entry: Entry | None) -> bool:
+    while entry and entry.tag in ("typedef", "array", ""):
+        entry = entry.get("type")
+    return entry is not None and entry.tag == "const"
+
+
 def has_variables(ptx: str, entries: list[Entry]) -> bool:
-    """Whether there are `__device__` or static variables that kernels can change."""
-    types = {each.get("symbol"): _spelling(each.get("type")) for each in entries if each.tag == "variable"}
+    """Whether the user has `__device__` or static variables that kernels can change."""
+    types = {each.get("symbol"): each.get("type") for each in entries if each.tag == "variable"}
     symbols = re.findall(r"^[.\w ]*\.global .*?([\w$]+)\s*[\[=;]", ptx, re.MULTILINE)
     # The others are the compiler's own, such as strings.
     named = [symbol for symbol in symbols if symbol in types or symbol.startswith("_ZZ")]
-    return any(not types.get(symbol, "").startswith("const ") for symbol in named)
+    return any(not _is_constant(types.get(each)) and not _NVIDIAS.match(each) for each in named)
