@@ -157,7 +157,7 @@ def test_explain(device):
     assert "4,000 kept x 3,000 reduced" in plan and "1 exp a pair" in plan
     assert ("CPU (" if device == "cpu" else "cuda:0") in plan
     assert "kmin, k = 7" in kf.explain(d2, dim=1, reduction="kmin", k=7)
-    assert ("define void @fold" if device == "cpu" else "__global__") in kf.explain(d2, 1, source=True)
+    assert ("void @fold(" if device == "cpu" else "__global__") in kf.explain(d2, 1, source=True)
 
 
 FUNC_PROGRAMS = {
