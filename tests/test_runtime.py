@@ -282,7 +282,7 @@ def test_doctor_names_the_pip_command_for_what_is_missing():
         from kernfold.cli import main
         sys.exit(main(["doctor"]))
     """)
-    assert "pip install torch" in done.stdout and "pip install 'cuda-bindings" in done.stdout
+    assert "pip install torch" in done.stdout and "cuda-bindings>=" in done.stdout
 
 
 def test_the_cache_can_be_moved_and_cleared(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import re
 from typing import Final
 
-from kernfold.backends.cuda import headers, nvrtc
+from kernfold.backends.cuda import headers, nvrtc, paths
 from kernfold.inline._source import Program, located
 
 _MOST_SHOWN: Final = 8
@@ -26,7 +26,11 @@ def _with_source_lines(program: Program, architecture: int, log: str) -> str:
     if not _IN_PTX.search(log):
         return log
     ptx = (program.compile(architecture, "compute", ["-lineinfo"]).code or b"").decode(errors="replace")
-    files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', ptx))
+    # Backslashes and bytes beyond ASCII are escaped as in C.
+    files = {
+        number: paths.decode(name.encode().decode("unicode_escape").encode("latin-1"))
+        for number, name in re.findall(r'\.file\s+(\d+)\s+"((?:\\.|[^"\\])*)"', ptx)
+    }
     known = {located(file): file for file in program.texts}
 
     def translated(error: re.Match[str]) -> str:

@@ -15,7 +15,7 @@ _chosen: int | None = None
 
 def _cgroup_quotas(mount: Path, membership: Path) -> Iterator[float]:
     """The CPU limits, in cores, of this process's control groups and of those above them."""
-    for line in membership.read_text().splitlines():
+    for line in os.fsdecode(membership.read_bytes()).splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
@@ -24,7 +24,7 @@ def _cgroup_quotas(mount: Path, membership: Path) -> Iterator[float]:
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             # No file, or the word "max", means no limit.
             with suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                quota, period = map(int, " ".join((folder / name).read_text("ascii") for name in files).split())
                 if quota > 0:
                     yield quota / period
 

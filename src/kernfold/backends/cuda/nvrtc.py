@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Final, NamedTuple
 
+from kernfold.backends.cuda import paths
 from kernfold.backends.cuda.bindings import CudaUnavailableError, install_command, load
 
 # Products are fused where the loop program says so and nowhere else, so every kernel rounds a formula alike.
@@ -72,6 +73,10 @@ def _fetched(program: Any, part: str) -> bytes:
     return bytes(found)
 
 
+def _flag(option: str) -> bytes:
+    return b"-I" + paths.encode(option[2:]) if option.startswith("-I") else os.fsencode(option)
+
+
 def compile_program(
     source: str,
     target: str,
@@ -83,13 +88,14 @@ def compile_program(
     """`headers` holds names with their texts. `names` are kernels as C++ spells them, which it instantiates."""
     nvrtc = _nvrtc()
     titles, texts = ([header[part].encode() for header in headers] for part in (0, 1))
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), os.fsencode(file), len(headers), texts, titles))
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), paths.encode(file), len(headers), texts, titles))
     try:
         for name in names:
             _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
-        flags = [os.fsencode(flag) for flag in (f"--gpu-architecture={target}", *options)]
+        flags = [_flag(each) for each in (f"--gpu-architecture={target}", *options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = _fetched(program, "ProgramLog").decode(errors="replace").strip("\0\n ")
+        folders = [each[2:] for each in options if each.startswith("-I")]
+        log = paths.restored(_fetched(program, "ProgramLog"), [file, *folders]).strip("\0\n ")
         if status:
             return Compiled(None, log or status.name)
         symbols = [_checked(nvrtc.nvrtcGetLoweredName(program, name.encode())).decode() for name in names]
