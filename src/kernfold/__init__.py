@@ -20,6 +20,7 @@ from kernfold.runtime import settings as _settings
 from kernfold.runtime.cores import get_num_threads, set_num_threads
 from kernfold.runtime.disk_cache import clear_cache, get_cache_dir, set_cache_dir
 from kernfold.runtime.dispatch import gpu_count
+from kernfold.runtime.memory_limit import get_gpu_memory_limit, set_gpu_memory_limit
 
 pruning = _recordable_scope(_settings.pruning, "prune", "rtol")
 precision = _recordable_scope(_settings.precision, "precision")
@@ -35,6 +36,7 @@ __all__ = [
     "clear_cache",
     "explain",
     "get_cache_dir",
+    "get_gpu_memory_limit",
     "get_num_threads",
     "gpu_count",
     "linalg",
@@ -43,17 +45,19 @@ __all__ = [
     "prepare",
     "pruning",
     "set_cache_dir",
+    "set_gpu_memory_limit",
     "set_num_threads",
 ]
 __all__ += _elementwise.__all__
 __all__ += _functions.__all__
 
 if _TYPE_CHECKING:
+    from kernfold import distributed as distributed
     from kernfold import inline as inline
     from kernfold import ops as ops
 else:
     # Hidden from type checkers, which would take any misspelt name for an attribute.
     def __getattr__(name: str) -> object:
-        if name in ("inline", "keops", "ops", "torch"):
+        if name in ("distributed", "inline", "keops", "ops", "torch"):
             return _importlib.import_module(f"kernfold.{name}")
         raise AttributeError(f"module 'kernfold' has no attribute {name!r}")

@@ -51,7 +51,7 @@ def _for_the_host(source):
 class Device(AbstractContextManager):
     """As `driver.Device`. Memory starts as NaN, and is checked for writes past its end."""
 
-    architecture, multiprocessors = 90, 2
+    architecture, multiprocessors, memory_bytes = 90, 2, 1 << 40
 
     def __init__(self, folder):
         self._folder, self._memory = Path(folder), {}

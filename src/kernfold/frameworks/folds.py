@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Final
 
-from kernfold.formula.dtypes import index_dtype
 from kernfold.frameworks.place import Place
 from kernfold.frameworks.totals import total_to_shape
 from kernfold.problem.gradient import gradient_passes
@@ -19,10 +18,9 @@ from kernfold.sparse.source import Pairs
 class _Plan:
     """The passes of a gradient, each with its extent."""
 
-    def __init__(
-        self, problem: Problem, extent: Extent, wanted: tuple[int, ...], has_cotangent: tuple[bool, ...], shares: bool
-    ) -> None:
-        steps = gradient_passes(problem, wanted, has_cotangent, index_dtype(extent.cols), shares)
+    def __init__(self, problem: Problem, extent: Extent, *asked: Any) -> None:
+        """`asked` holds the other arguments of `gradient_passes`."""
+        steps = gradient_passes(problem, *asked)
         self.passes = [(step, step.extent(extent)) for step in steps]
         self.compiled_for: set[int] = set()
 
@@ -56,7 +54,8 @@ class Fold:
         shares_data = own is not None and own.source.shares_data
         # Traced sizes may be symbolic, and so no key.
         is_direct = place.is_direct()
-        plan = (_known_plan if is_direct else _Plan)(problem, extent, wanted, has_cotangent, shares_data)
+        asked = wanted, has_cotangent, place.index_dtype(extent.cols), shares_data
+        plan = (_known_plan if is_direct else _Plan)(problem, extent, *asked)
         passes = [(step, sizes, own and own.along(step.kept_axis)) for step, sizes in plan.passes]
         if is_direct and gpu is not None and gpu not in plan.compiled_for and len(passes) > 1:
             compile_together([place.launch(step.problem, sizes, gpu, pairs) for step, sizes, pairs in passes])
@@ -69,14 +68,14 @@ class Fold:
                 if not is_direct or result.shape != sources[slot].shape:
                     trailing = tuple(result.shape[len(extent.batch) + is_parameter :])
                     shape = (*extent.operand_batches[slot], *[1] * is_parameter, *trailing)
-                    share = total_to_shape(place, result, shape, kind.dtype, gpu).reshape(sources[slot].shape)
+                    share = total_to_shape(place.local, result, shape, kind.dtype, gpu).reshape(sources[slot].shape)
                 found[slot] = found[slot] + share if slot in found else share
         return found
 
     def tangents(self, operands: Sequence[Any], tangents: Sequence[Any], results: Sequence[Any]) -> dict[int, Any]:
         """Of those results that change. An operand that stays has the tangent None."""
         moving = tuple(slot for slot, tangent in enumerate(tangents) if tangent is not None)
-        if not (step := tangent_pass(self.problem, moving, index_dtype(self.extent.cols))):
+        if not (step := tangent_pass(self.problem, moving, self.place.index_dtype(self.extent.cols))):
             return {}
         sources = [*operands, *tangents, *results]
         chosen = [sources[source] for source in step.sources]

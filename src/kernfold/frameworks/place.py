@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from kernfold.formula.dtypes import FLOAT64, INT64, WORKING
+from kernfold.formula.dtypes import FLOAT64, INT64, WORKING, index_dtype
 from kernfold.formula.node import Axes, Shape
 from kernfold.frameworks.implicit import Implicit
 from kernfold.problem.problem import Extent, Problem
@@ -40,6 +40,15 @@ class Place:
 
     def __repr__(self) -> str:
         return f"{self.framework} on {'cpu' if self.gpu is None else f'cuda:{self.gpu}'}"
+
+    @property
+    def local(self) -> "Place":
+        """The place whose folds involve no other process."""
+        return self
+
+    def index_dtype(self, cols: int) -> str:
+        """That which numbers the columns of a fold that has so many here."""
+        return index_dtype(cols)
 
     def packed(self, array: Any) -> Any:
         raise NotImplementedError

@@ -28,7 +28,7 @@ _NAMES: Final = {dtype: name for name, dtype in _DTYPES.items()}
 _STRIDED: Final = torch.strided
 
 
-class _TorchPlace(Place):
+class TorchPlace(Place):
     framework = "torch"
     scalars_are_weak = indices_are_weak = True
     xp = torch
@@ -202,7 +202,7 @@ class _TorchPlace(Place):
         return torch_autograd.fold(self, problem, extent, operands, gpu, pairs)
 
 
-class _MetaPlace(_TorchPlace):
+class _MetaPlace(TorchPlace):
     """Tensors with shapes but no values."""
 
     def __init__(self) -> None:
@@ -246,8 +246,8 @@ def _common_dtype(first: str, second: str) -> str:
 
 
 @cache
-def _place(gpu: int | None) -> _TorchPlace:
-    return _TorchPlace(gpu)
+def _place(gpu: int | None) -> TorchPlace:
+    return TorchPlace(gpu)
 
 
 # Pickles know it by the private name.

@@ -9,6 +9,13 @@ from kernfold.sparse.deferred import Deferred, fitted
 from kernfold.sparse.source import Pairs, Source
 
 
+def laid(leaf: Term, pair_axis: int) -> Term:
+    """An array that is read along that axis, though it may have but one entry there, which would be broadcast."""
+    twin = copy.copy(leaf)
+    twin.step = "array", leaf.dtype, ((pair_axis,), leaf.layout.value)
+    return twin
+
+
 def _source_with_arrays(root: Term, change: Callable[[Any], Any]) -> Source | None:
     """None unless the term's pair set is only being traced. It is built once its arrays have values."""
     if not (root.pairs and isinstance(source := root.pairs.source, Deferred)):

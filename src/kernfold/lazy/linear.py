@@ -56,6 +56,8 @@ class Operator(Composite):
     dtype_name: str
     # Whether applying it runs a function of the user's.
     calls_back = False
+    # Set if it is spread over processes: a function from the shape of this one's block to a `linalg.points.Points`.
+    spread: Callable[[Shape], Any] | None = None
 
     # NumPy then leaves `array @ operator` to us.
     __array_ufunc__ = None
@@ -65,6 +67,11 @@ class Operator(Composite):
         for part in parts:
             self.place = terms.shared_place(self.place, part.place, parts[0].shape, part.shape)
         self.calls_back = any(part.calls_back for part in parts)
+        self.spread = next((part.spread for part in parts if part.spread), None)
+        if self.spread and doing != "scale" and not all(part.spread or part.is_diagonal for part in parts):
+            raise TypeError(
+                f"Cannot {doing} a sharded array and a matrix of one rank, unless that is a kf.linalg.diag."
+            )
         self.shape = (*_joint_batch(parts, doing), *size)
         placed = [part for part in parts if part.place] or parts
         self.dtype_name = joint_dtype(self.place or NUMPY, *(part.dtype_name for part in placed))
@@ -164,6 +171,8 @@ class Operator(Composite):
 
     def dense(self, *, device: object = None) -> Array:
         """Every entry, as an ordinary array."""
+        if self.spread:
+            raise TypeError("A sharded array cannot be stored. Reduce it, or multiply it by vectors.")
         place = self.place or NUMPY
         return self.apply(place.converted(place.from_host(np.eye(self.shape[-1], dtype=bool)), self.dtype_name), device)
 
@@ -340,7 +349,8 @@ class Scaled(Operator):
                 "Operators have no elementwise product. Use @, or multiply lazy arrays before composing them."
             )
         if _is_number(self.factor):
-            self.shape, self.place, self.calls_back = inner.shape, inner.place, inner.calls_back
+            self.shape, self.place = inner.shape, inner.place
+            self.calls_back, self.spread = inner.calls_back, inner.spread
             # As in dense code, a number counts only if it is of a higher kind.
             self.dtype_name = terms.elementwise("mul", _stand_in(inner.dtype_name, inner.place), self.factor).dtype
             return
@@ -465,7 +475,7 @@ class Product(Operator):
 
     def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
         left, right = self._left, self._right
-        if right.is_diagonal and self.place:
+        if right.is_diagonal and self.place and not self.spread:
             found, scales = left.own_columns(positions, device), right.own_diagonal(device)
             return (
                 None if found is None or scales is None else found * scales[..., None, self.place.from_host(positions)]

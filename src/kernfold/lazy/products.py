@@ -9,6 +9,7 @@ from kernfold.lazy.calls import Call, prepare
 from kernfold.lazy.einsum import einsum
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import Layout, cached_by_shape, fixed, joint_batch, points_layout
+from kernfold.lazy.leaves import laid
 from kernfold.lazy.reduce import accumulating_dtype
 from kernfold.lazy.restriction import check_fit
 from kernfold.lazy.terms import Term
@@ -54,6 +55,9 @@ def product_call(term: Term, other: Any, device: object, acc_dtype: Any, on_the_
         if len(shape) > 1:
             array, info = terms.as_array(array.swapaxes(-1, -2))
     values = terms.array_term(array, info, values_layout)
+    if layout.cols == 1:
+        # Other processes may hold more of the columns.
+        values = laid(values, COL)
     if dtype != term.dtype:
         dtype = terms.product_dtype(term, values)
     wide = dtype if acc_dtype is None and dtype != BOOL else accumulating_dtype(dtype, acc_dtype or INT64)
@@ -65,11 +69,16 @@ def product_call(term: Term, other: Any, device: object, acc_dtype: Any, on_the_
     return prepare([formula], layout, place, _SUM_OVER_COLUMNS, device), dtype
 
 
+def product_result(call: Call, dtype: str, acc_dtype: Any) -> Any:
+    (result,) = call.run()
+    if dtype in FLOATS and acc_dtype is None:
+        return result
+    return delivered(call.place.as_complex(result) if dtype in COMPLEXES else result, call.place, dtype)
+
+
 def _over_the_pairs(term: Term, other: Any, device: object, acc_dtype: Any, on_the_left: bool) -> Any:
     call, dtype = product_call(term, other, device, acc_dtype, on_the_left)
-    (result,) = call.run()
-    if dtype not in FLOATS or acc_dtype is not None:
-        result = delivered(call.place.as_complex(result) if dtype in COMPLEXES else result, call.place, dtype)
+    result = product_result(call, dtype, acc_dtype)
     return result.swapaxes(-1, -2) if on_the_left and result.ndim > len(call.extent.batch) + 1 else result
 
 

@@ -288,9 +288,11 @@ def _as_wide_as(term: Term, weights: Any) -> Term:
     return terms.restricted(term, joint.pairs) if joint.pairs else term
 
 
-def first_pass(term: Term, names: Sequence[str], axis: Any, options: Options) -> tuple[list[Job], Call]:
+def first_pass(
+    term: Term, names: Sequence[str], axis: Any, options: Options, keepdims: bool = False
+) -> tuple[list[Job], Call]:
     term = _as_wide_as(term, options.weights)
-    span = span_of(term.layout, axis, False, "a reduction")
+    span = span_of(term.layout, axis, keepdims, "a reduction")
     if not span.pair_axis:
         at = term.layout.row_axis
         raise ValueError(f"Reducing axis {axis} of shape {term.layout.shape} runs nothing. Pass axis {at} or {at + 1}.")

@@ -67,7 +67,7 @@ class Term:
     pairs: Pairs | None
     held: Any
     info: ArrayInfo
-    # Set on points: their layout does not show the pair axis if there is only one of them.
+    # Set on points and indices: their layout does not show the pair axis if there is only one of them.
     laid_along: int
     # Set by `_has_default_float`, which would otherwise walk a long formula many times.
     is_weak: bool
@@ -218,7 +218,9 @@ def points_term(points: Any, axis: int, pair_axis: int) -> Term:
 def index_term(count: int, pair_axis: int) -> Term:
     layout = Layout((), count if pair_axis == ROW else 1, count if pair_axis == COL else 1, ())
     # A lone index is broadcast: it is 0 for every pair.
-    return Term(("index", INT64, pair_axis) if count != 1 else ("const", INT64, 0), (), layout, INT64, None)
+    term = Term(("index", INT64, pair_axis) if count != 1 else ("const", INT64, 0), (), layout, INT64, None)
+    term.laid_along = pair_axis
+    return term
 
 
 def iota(length: int, trailing: int) -> Term:

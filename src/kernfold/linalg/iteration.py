@@ -9,7 +9,7 @@ from kernfold.linalg import preconditioners
 from kernfold.linalg.krylov import Inverse, Step, conjugate_gradients, minres
 from kernfold.linalg.outcome import Info, Status
 from kernfold.linalg.preconditioners import Preconditioner
-from kernfold.linalg.system import System, norm
+from kernfold.linalg.system import System
 
 METHODS: Final[dict[str, Callable[[System, Inverse, Array], Iterator[Step]]]] = {
     "cg": conjugate_gradients,
@@ -56,7 +56,7 @@ class Chooser:
             yield Preconditioner(), _PATIENCE
         chosen = self.at_last(system)
         rank, larger = (
-            min(preconditioners.largest_rank(system, chosen.is_spectral, effort), system.size)
+            min(preconditioners.largest_rank(system, chosen.is_spectral, effort), system.points.count)
             for effort in (1, _GROWTH)
         )
         if self.may_grow and chosen.rank == rank < larger:
@@ -72,20 +72,20 @@ class Iteration:
 
     def __init__(self, system: System, b: Array, x0: Array | None, rtol: float, atol: float) -> None:
         self._system, xp = system, system.xp
-        largest = xp.amax(abs(b), -2)[..., None, :]
+        largest = system.points.largest(abs(b), -2)[..., None, :]
         # A power of two, and a normal number.
         exponents = xp.floor(xp.log2(xp.where(largest > 0, largest, 1.0)))
         self._scale = 2.0 ** exponents.clip(*((-1022, 1023) if system.eps < 1e-10 else (-126, 127)))
         self._b = b / self._scale
-        size = norm(self._b)
+        size = system.norm(self._b)
         self._size, self._target = xp.where(size == 0, 1.0, size), xp.maximum(rtol * size, atol / self._scale)
         self._x, self._residual = xp.zeros_like(self._b), self._b
         if x0 is not None:
             residual = self._b - system(x0 / self._scale)
             # A start that is much worse than 0 would only cost digits.
-            is_useful = norm(residual) < size / system.eps**0.5
+            is_useful = system.norm(residual) < size / system.eps**0.5
             self._x, self._residual = xp.where(is_useful, x0 / self._scale, 0.0), xp.where(is_useful, residual, self._b)
-        self._error = norm(self._residual)
+        self._error = system.norm(self._residual)
         self._stuck = xp.zeros_like(size) > 0
         self.steps = 0
 
@@ -112,7 +112,7 @@ class Iteration:
                 total + xp.where(is_open, unit * step.change, 0.0),
                 residual - xp.where(is_open, unit * step.image, 0.0),
             )
-            error = norm(residual)
+            error = system.norm(residual)
             best, last_gain = xp.where(error < least, total, best), xp.where(error < least, float(taken), last_gain)
             least = xp.where(error < least, error, least)
             status: Status | None = None
@@ -124,10 +124,13 @@ class Iteration:
                 status = "not symmetric"
             is_open = is_open & (error > target)
             if not taken % _AUDIT:
-                drift = norm(self._residual - system(total) - residual)
+                drift = system.norm(self._residual - system(total) - residual)
                 is_idle = (drift > self._target) & (taken - last_gain > max(2 * _AUDIT, taken / 2))
                 is_open = (
-                    is_open & (error > drift) & ~is_idle & ((norm(step.change) > 0) | (last_gain > taken - _AUDIT))
+                    is_open
+                    & (error > drift)
+                    & ~is_idle
+                    & ((system.norm(step.change) > 0) | (last_gain > taken - _AUDIT))
                 )
             stepped(float((error / self._size).max()), lambda total=total: (self._x + total) * self._scale)
             if status or self.steps >= limit or not is_open.any():
@@ -141,7 +144,7 @@ class Iteration:
             correction, has_ended, status = self._cycle(METHODS[method](system, inverse, start), limit, stepped)
             x = self._x + correction
             residual = self._b - system(x)
-            error = norm(residual)
+            error = system.norm(residual)
             self._stuck = self._stuck | (has_ended & ~(error <= _LEAST_PROGRESS * self._error))
             is_better = error < self._error
             self._x, self._residual = xp.where(is_better, x, self._x), xp.where(is_better, residual, self._residual)

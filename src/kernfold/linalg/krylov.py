@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kernfold.lazy.linear import Array
-from kernfold.linalg.system import System, dot
+from kernfold.linalg.system import System
 
 Inverse = Callable[[Array], Array]
 
@@ -27,16 +27,16 @@ def _ratio(system: System, top: Array, bottom: Array) -> Array:
 
 def conjugate_gradients(system: System, inverse: Inverse, residual: Array) -> Iterator[Step]:
     direction = system.cast(inverse(residual))
-    energy = dot(residual, direction)
+    energy = system.dot(residual, direction)
     while True:
         image = system(direction)
-        curvature = dot(direction, image)
+        curvature = system.dot(direction, image)
         is_indefinite = ((curvature <= 0) | (energy < 0)) & (energy != 0)
         length = system.xp.where(is_indefinite, 0.0, _ratio(system, energy, curvature))
         change, image = length * direction, length * image
         residual = residual - image
         eased = system.cast(inverse(residual))
-        before, energy = energy, dot(residual, eased)
+        before, energy = energy, system.dot(residual, eased)
         turn = _ratio(system, energy, before)
         yield Step(change, image, is_indefinite, length, turn)
         direction = eased + turn * direction
@@ -44,7 +44,7 @@ def conjugate_gradients(system: System, inverse: Inverse, residual: Array) -> It
 
 def _length(system: System, vector: Array, eased: Array) -> Array:
     """In the preconditioner's norm. Its square may be out of range in single precision."""
-    return system.cast(abs(dot(system.wide(vector), system.wide(eased))) ** 0.5).real
+    return system.cast(abs(system.dot(system.wide(vector), system.wide(eased))) ** 0.5).real
 
 
 def minres(system: System, inverse: Inverse, residual: Array) -> Iterator[Step]:
@@ -61,7 +61,7 @@ def minres(system: System, inverse: Inverse, residual: Array) -> Iterator[Step]:
         vector, current = eased * scale, current * scale
         image = system(vector)
         following = image - coupling * previous
-        alpha = dot(vector, following)
+        alpha = system.dot(vector, following)
         previous, current = current, following - alpha * current
         eased = system.cast(inverse(current))
         beta = _length(system, current, eased)

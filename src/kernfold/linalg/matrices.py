@@ -42,6 +42,8 @@ class _Blocks(Operator):
         heights, widths = _lengths(grid, -2, "row"), _lengths(list(zip(*grid, strict=True)), -1, "column")
         self._cuts = list(itertools.pairwise(itertools.accumulate(widths, initial=0)))
         self._join([each for row in grid for each in row if each], (sum(heights), sum(widths)), "join")
+        if self.spread:
+            raise TypeError("A block matrix cannot hold a sharded array.")
 
     def _each(self, change: Callable[[Operator], Operator]) -> list[list[Operator | None]]:
         return [[each and change(each) for each in row] for row in self._grid]

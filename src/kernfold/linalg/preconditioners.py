@@ -11,6 +11,7 @@ from kernfold.formula.dtypes import COMPLEXES, FLOAT64
 from kernfold.formula.node import Shape
 from kernfold.frameworks.place import Place
 from kernfold.lazy.linear import Array, Operator, Sum
+from kernfold.linalg.points import Points
 from kernfold.linalg.system import System, adjoint
 
 # Pivots that are drawn at once.
@@ -72,7 +73,7 @@ class _Cholesky(Preconditioner):
         )
         # A Cholesky factorisation reads the lower triangle alone.
         for (cols, right), (rows, left) in combinations_with_replacement(zip(self._cuts, panels, strict=True), 2):
-            gram[..., rows, cols] += left.conj() @ right.swapaxes(-1, -2)
+            gram[..., rows, cols] += system.points.total(left.conj() @ right.swapaxes(-1, -2))
         lower = xp.linalg.cholesky(gram)
         self._logdet = 2 * (xp.log(roots).sum(-1) + xp.log(lower.diagonal(0, -2, -1).real).sum(-1))
         self._inverse = xp.linalg.inv(lower)
@@ -86,6 +87,7 @@ class _Cholesky(Preconditioner):
         scaled = self._system.wide(vectors) / self._roots
         if self.rank:
             shares = self._system.xp.concatenate([each @ scaled.conj() for each in self._panels], -2).conj()
+            shares = self._system.points.total(shares)
             scaled = scaled - self._times(adjoint(self._inverse) @ (self._inverse @ shares))
         return scaled / self._roots
 
@@ -129,13 +131,16 @@ def largest_rank(system: System, is_spectral: bool, effort: int = 1) -> int:
     copies = 4 if is_spectral else 1
     device_bytes, itemsize = system.place.device_bytes(), 16 if system.dtype in COMPLEXES else 8
     budget = _HOST_BYTES if device_bytes is None else int(_DEVICE_SHARE * device_bytes)
-    fitting = budget // (copies * itemsize * system.size * math.prod(system.batch))
-    worthwhile = effort * _RANK_PER_ROOT * math.sqrt(system.operator.entries / system.size)
-    return min(int(worthwhile), fitting) // (_BLOCK // 2) * (_BLOCK // 2)
+    fitting = budget // (copies * itemsize * system.points.most * math.prod(system.batch))
+    worthwhile = effort * _RANK_PER_ROOT * math.sqrt(system.operator.entries / system.size) if system.size else fitting
+    return system.points.least(min(int(worthwhile), fitting)) // (_BLOCK // 2) * (_BLOCK // 2)
 
 
 def spectral(system: System, rank: int | None) -> Preconditioner:
     """From products alone, and for a matrix of either sign: a Nystrom sketch and its Ritz pairs."""
+    if system.points.is_spread:
+        # Its QR factorisation would need all rows in one process.
+        return Preconditioner()
     xp, rank = system.xp, min(largest_rank(system, True) if rank is None else rank, system.size)
     if not rank or not system.is_finite(sketch := system.of_many(system.gaussian(np.random.default_rng(0), rank))):
         return Preconditioner()
@@ -152,56 +157,57 @@ def _columns(system: System, operator: Operator, pivots: np.ndarray) -> Array:
     found = operator.own_columns(pivots, system.device)
     if found is None:
         units = system.zeros((system.size, len(pivots)))
-        units[system.place.from_host(pivots), system.place.from_host(np.arange(len(pivots)))] = 1
+        units[system.points.own(pivots)] = 1
         found = system.on(operator).of_many(units)
     return system.wide(found)
 
 
 def _pivots(system: System, rng: np.random.Generator, weights: Array, count: int) -> np.ndarray:
     """Drawn in proportion to `weights`. All batches share them."""
-    totals = np.cumsum(system.place.to_host(weights.reshape(-1, system.size).sum(0)))
-    return np.unique(np.searchsorted(totals, rng.random(count) * totals[-1], "right").clip(max=system.size - 1))
+    summed = weights.reshape(math.prod(weights.shape[:-1]), system.size).sum(0)
+    return system.points.drawn(system.place.to_host(summed), rng.random(count))
 
 
-def _is_nearly_diagonal(before: Array, after: Array, pivots: Array) -> bool:
+def _is_nearly_diagonal(points: Points, before: Array, after: Array, pivots: np.ndarray) -> bool:
     """Whether a few pivots took little but their own entries. A factor then costs more than it saves."""
-    own, whole = float(before[..., pivots].sum()), float(before.sum())
-    return own < whole / 4 and whole - float(after.sum()) < _NEARLY_OWN * own
+    own, whole = float(points.at(before, pivots).sum()), float(points.total(before.sum()))
+    return own < whole / 4 and whole - float(points.total(after.sum())) < _NEARLY_OWN * own
 
 
 def _factorised(
     system: System, operator: Operator, units: Array, diagonal: Array, shift: Array, rank: int
 ) -> tuple[list[Array], Array]:
     """A randomly pivoted Cholesky factor of `operator` in the `units` of each row, and the diagonal it leaves."""
-    xp, rng, used = system.xp, np.random.default_rng(0), 0
+    xp, points, rng, used = system.xp, system.points, np.random.default_rng(0), 0
     panels: list[Array] = []
-    noise = _NOISE * system.eps * xp.amax(diagonal, -1)[..., None]
+    largest = points.largest(diagonal, -1)[..., None]
+    noise = _NOISE * system.eps * largest
     left, scale = diagonal, xp.maximum(shift, noise).clip(min=1e-300)
-    excess = float((left / scale).sum(-1).max())
+    excess = float(points.total((left / scale).sum(-1)).max())
     while used < rank and excess > _GOOD_ENOUGH:
         pivots = _pivots(system, rng, left / scale, min(_BLOCK, rank - used))
-        at, rows = system.place.from_host(pivots), _columns(system, operator, pivots).swapaxes(-1, -2)
-        rows = rows / units[..., at, None] / units[..., None, :]
+        rows = _columns(system, operator, pivots).swapaxes(-1, -2)
+        rows = rows / points.at(units, pivots)[..., None] / units[..., None, :]
         for known in panels:
-            rows = rows - adjoint(known[..., at]) @ known
+            rows = rows - adjoint(points.at(known, pivots)) @ known
         if not system.is_finite(rows):
             break
         # In place of a Cholesky factor of the pivots, since some of them may add nothing to the others.
-        values, rotation = xp.linalg.eigh(rows[..., at].swapaxes(-1, -2))
+        values, rotation = xp.linalg.eigh(points.at(rows, pivots).swapaxes(-1, -2))
         counts = values > noise
         kept = int(counts.sum(-1).max())
         rotation = rotation * xp.where(counts, xp.where(counts, values, 1.0) ** -0.5, 0.0)[..., None, :]
         rows = rotation[..., len(pivots) - kept :].swapaxes(-1, -2) @ rows
         remaining = left - (rows.conj() * rows).real.sum(-2)
         # Otherwise the matrix is indefinite, and its factor would only mislead.
-        if not kept or (remaining < -1e-2 * xp.amax(diagonal, -1)[..., None]).any():
+        if not kept or not points.all(~(remaining < -1e-2 * largest)):
             break
-        if not used and _is_nearly_diagonal(left / scale, remaining / scale, at):
+        if not used and _is_nearly_diagonal(points, left / scale, remaining / scale, pivots):
             break
         has_room = panels and panels[-1].shape[-2] + kept <= _PANEL
         panels.append(xp.concatenate([panels.pop(), rows], -2) if has_room else rows)
         used, left = used + kept, remaining.clip(min=0)
-        before, excess = excess, float((left / scale).sum(-1).max())
+        before, excess = excess, float(points.total((left / scale).sum(-1)).max())
         if excess > (1 - _LEAST_GAIN) * before:
             break
     return panels, left
@@ -209,7 +215,7 @@ def _factorised(
 
 def cholesky(system: System, rank: int | None) -> Preconditioner | None:
     """None for an operator whose diagonal is not at hand."""
-    xp, parts = system.xp, list(system.operator.summands())
+    xp, points, parts = system.xp, system.points, list(system.operator.summands())
     diagonals: list[Array] = [part.own_diagonal(system.device) for part in parts]
     if any(each is None for each in diagonals):
         return None
@@ -221,18 +227,18 @@ def cholesky(system: System, rank: int | None) -> Preconditioner | None:
         for kind in (True, False)
     )
     total = shift + diagonal
-    if not (system.is_finite(total) and (total > 0).all()):
+    if not (system.is_finite(total) and points.all(total > 0)):
         return Preconditioner()
-    rank = min(largest_rank(system, False) if rank is None else rank, system.size)
-    if not (rank and (diagonal >= 0).all() and (diagonal > 0).any()):
+    rank = min(largest_rank(system, False) if rank is None else rank, points.count)
+    if not (rank and points.all(diagonal >= 0)) or points.all(diagonal == 0):
         return _Cholesky(system, total**0.5, [])
     # With a unit diagonal, one level of noise holds for all rows.
     units, diagonal, shift = total**0.5, diagonal / total, shift / total
     operator = Sum([part for part in parts if not part.is_diagonal])
     panels, left = _factorised(system, operator, units, diagonal, shift, rank)
     # What the factor leaves is spread like the diagonal. The floor keeps the inverse clear of rounding.
-    trace = diagonal.sum(-1)[..., None]
-    spread = left.sum(-1)[..., None] / trace.clip(min=1e-300) * diagonal
+    trace = points.total(diagonal.sum(-1))[..., None]
+    spread = points.total(left.sum(-1))[..., None] / trace.clip(min=1e-300) * diagonal
     roots = xp.maximum(shift.clip(min=0) + spread, _NOISE * (2.0**-52 * trace).clip(min=system.eps)) ** 0.5
     for panel in panels:
         panel /= roots[..., None, :]  # noqa: PLW2901

@@ -73,7 +73,7 @@ class Solution:
             self._system.rebuilt(own),
             "The solve of the backward pass" if settings.is_backward else "solve",
         )
-        if not math.prod(b.shape):
+        if not math.prod((*b.shape[:-2], system.points.count, b.shape[-1])):
             self.info = Info("converged", 0, self._as_given(norm(b)[..., 0, :]))
             return [b * 0]
         with settings.watcher.watching(settings.method, self._as_given) as stepped:
@@ -200,11 +200,14 @@ def solve(
         method,
         tolerance(rtol, "rtol", system.eps**0.5),
         tolerance(atol, "atol", 0),
-        count(maxiter, "maxiter", max(1000, 10 * system.size)),
+        count(maxiter, "maxiter", max(1000, 10 * system.points.count)),
         chooser_for(precond, system, method == "cg"),
         raises(on_failure),
         Watcher(progress, callback),
     )
+    chosen = precond if isinstance(precond, str | int | np.integer) else type(precond).__name__
+    limits = settings.rtol, settings.atol, settings.maxiter
+    system.points.agree(method, limits, chosen, x0 is None, system.dtype, columns.shape[:-2], columns.shape[-1])
     if system.place.framework == "JAX":
         from kernfold.linalg.jax_solve import solved
 
@@ -227,6 +230,7 @@ def preconditioner(
         raise ValueError(f"Unknown method {method!r}. Choose 'cg' or 'minres'.")
     system = system_of("preconditioner", K, shift, device)
     chooser = chooser_for("auto" if rank is None else count(rank, "rank", 0), system, method == "cg")
-    if math.prod(system.operator.shape):
+    system.points.agree(rank, method)
+    if math.prod(system.batch) * system.points.count:
         system.unrecorded(lambda plain: chooser.at_once(plain) or chooser.at_last(plain))
     return chooser.chosen or Preconditioner()

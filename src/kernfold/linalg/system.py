@@ -12,6 +12,7 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
 from kernfold.lazy.linear import Array, Diagonal, Operator, as_operator, joint_dtype
+from kernfold.linalg.points import Points
 
 Found = TypeVar("Found")
 
@@ -33,14 +34,21 @@ def norm(vectors: Array) -> Array:
 
 
 class System:
-    def __init__(self, operator: Operator, place: Place, dtype: str, device: object) -> None:
+    """`size` is the length of the vectors in this process."""
+
+    def __init__(
+        self, operator: Operator, place: Place, dtype: str, device: object, points: Points | None = None
+    ) -> None:
+        if operator.spread and points is None:
+            raise NotImplementedError("Of kf.linalg, only solve with 'cg' or 'minres' takes a sharded array.")
+        self.points = points or Points(place, operator.shape[-1])
         self.operator, self.place, self.xp, self.dtype, self.device = operator, place, place.xp, dtype, device
         self.batch, self.size = operator.shape[:-2], operator.shape[-1]
         self.kind = operator.shape, place, dtype
         self.eps = float(np.finfo(WORKING[dtype]).eps)
 
     def on(self, operator: Operator) -> "System":
-        return System(operator, self.place, self.dtype, self.device)
+        return System(operator, self.place, self.dtype, self.device, self.points)
 
     def rebuilt(self, arrays: Sequence[Array]) -> "System":
         """The same system, with `arrays` in place of its operator's."""
@@ -79,14 +87,20 @@ class System:
         return self.wide(self.place.from_host(rng.integers(0, 2, shape, np.int8) * 2 - 1))
 
     def is_finite(self, array: Array) -> bool:
-        return bool(self.xp.isfinite(array).all())
+        return self.points.all(self.xp.isfinite(array))
+
+    def dot(self, left: Array, right: Array) -> Array:
+        return self.points.total(dot(left, right))
+
+    def norm(self, vectors: Array) -> Array:
+        return self.dot(vectors, vectors) ** 0.5
 
     def is_symmetric(self) -> bool:
         """As far as two random vectors tell. NaN is no evidence against it."""
-        vectors = self.gaussian(np.random.default_rng(0), 2)
+        vectors = self.gaussian(np.random.default_rng(self.points.start), 2)
         images = self.wide(self(vectors))
-        products = adjoint(self.wide(vectors)) @ images
-        return not (abs(products - adjoint(products)) > 1000 * self.eps * norm(images).sum(-1)[..., None]).any()
+        products = self.points.total(adjoint(self.wide(vectors)) @ images)
+        return not (abs(products - adjoint(products)) > 1000 * self.eps * self.norm(images).sum(-1)[..., None]).any()
 
 
 class _Unrecorded:
@@ -137,13 +151,14 @@ def working_kind(operator: Operator, *others: Array) -> tuple[Place, str]:
 def system_of(name: str, matrix: Any, shift: Any, device: object, *others: Array) -> System:
     """`matrix + diag(shift)`, in the dtype that it has with the arrays `others`."""
     operator = as_operator(matrix)
+    points = operator.spread(operator.shape) if operator.spread and name in ("solve", "preconditioner") else None
     if operator.shape[-1] != operator.shape[-2]:
         remedy = " For a rectangular system, use kf.linalg.lstsq." * (name == "solve")
         raise ValueError(f"{name} takes a square matrix, not the shape {operator.shape}.{remedy}")
     place, dtype = working_kind(operator, *others)
     if not (isinstance(shift, int | float) and shift == 0):
         operator += _shift_operator(shift, operator, place, dtype)
-    return System(operator, place, dtype, device)
+    return System(operator, place, dtype, device, points)
 
 
 def tolerance(value: Any, name: str, default: float) -> float:

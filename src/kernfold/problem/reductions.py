@@ -241,13 +241,14 @@ class WeightedLogSumExp(LogSumExp):
 
 
 class SoftmaxSum(LogSumExp):
-    """Formulas: a scalar score and the values that its softmax averages."""
+    """Formulas: a scalar score and the values that its softmax averages. `value = weighted / total`."""
 
     name = "softmax-weighted sum"
     residuals = ("value", "shift", "total")
 
     def offers(self) -> dict[str, Result]:
-        return super().offers() | {"value": Result(self.formulas[1].shape, self.formulas[1].dtype)}
+        like_values = Result(self.formulas[1].shape, self.formulas[1].dtype)
+        return super().offers() | {"value": like_values, "weighted": like_values._replace(differentiable=False)}
 
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         score, values = self.formulas

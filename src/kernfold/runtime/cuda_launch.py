@@ -1,23 +1,21 @@
 """Launches on a GPU."""
 
-import math
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any, Final, NamedTuple, cast
+from typing import Any, Final, cast
 
 import numpy as np
 
 from kernfold.backends.cuda import driver, maths, nvrtc, printer
 from kernfold.backends.cuda.bindings import CudaUnavailableError
-from kernfold.formula.dtypes import ITEMSIZE
-from kernfold.formula.node import Shape
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache, settings
 from kernfold.runtime.launch import Launch, Loaded
 from kernfold.runtime.memory import Memory
+from kernfold.runtime.staging import DriverMemory, through_gpu
 from kernfold.runtime.steps import Ready, Route
 from kernfold.runtime.threads import side_by_side
 from kernfold.schedule.arguments import with_scratch
@@ -119,51 +117,6 @@ class _Kernels:
 _kernels: Final = lru_cache(maxsize=512)(_Kernels)
 
 
-class _Buffer(NamedTuple):
-    address: int
-    size: int
-
-
-class _DriverMemory:
-    """Device memory for one call on host arrays."""
-
-    may_wait = True
-
-    def __init__(self, device: driver.Device, gpu: int, host: Memory) -> None:
-        self.gpu: int | None = gpu
-        self._device, self._host = device, host
-        self._buffers: list[_Buffer] = []
-
-    def _allocate(self, size: int) -> _Buffer:
-        self._buffers.append(_Buffer(self._device.allocate(size), size))
-        return self._buffers[-1]
-
-    def packed(self, array: Any) -> _Buffer:
-        if isinstance(array, _Buffer):
-            return array
-        array = self._host.packed(array)
-        buffer = self._allocate(array.nbytes)
-        self._device.upload(buffer.address, self._host.address(array), buffer.size, self.stream())
-        return buffer
-
-    aligned = packed
-
-    def empty(self, shape: Shape, dtype: str) -> _Buffer:
-        return self._allocate(math.prod(shape) * ITEMSIZE[dtype])
-
-    def address(self, array: _Buffer) -> int:
-        return array.address
-
-    memory_of = address
-
-    def stream(self) -> int:
-        return 0
-
-    def release(self) -> None:
-        for buffer in self._buffers:
-            self._device.free(buffer.address)
-
-
 class _OnStream:
     """The same memory, for launches on another stream."""
 
@@ -237,7 +190,7 @@ class CudaLaunch(Launch):
             yield cast(Memory, _OnStream(memory, stream))
 
     def stages(self, memory: Memory) -> bool:
-        return isinstance(memory, _DriverMemory)
+        return isinstance(memory, DriverMemory)
 
     def execute(self, launches: Sequence[Ready], arguments: bytes, memory: Memory, arrays: object) -> None:
         """Temporary arrays may be dropped at once: the framework reuses memory only in stream order."""
@@ -258,16 +211,10 @@ class CudaLaunch(Launch):
                 device.launch(kernel, blocks, lanes, stream, words, shared_bytes)
 
     def run(self, operands: Sequence[Any], memory: Memory, into: list[Any] | None = None) -> list[Any]:
+        if memory.gpu is None:
+            results = into or [memory.empty(shape, dtype) for shape, dtype in self._results]
+            through_gpu(self, self._gpu, operands, memory, results)
+            return results
         if self._on_cores and isinstance(other := self.on_cores(settings.current().precision), Launch):
             return other.run(operands, memory, into)
-        if memory.gpu is not None:
-            return super().run(operands, memory, into)
-        results = into or [memory.empty(shape, dtype) for shape, dtype in self._results]
-        staging = _DriverMemory(self._device, self._gpu, memory)
-        with self._device:
-            try:
-                for result, buffer in zip(results, super().run(operands, staging), strict=True):
-                    self._device.download(memory.address(result), buffer.address, buffer.size, 0)
-            finally:
-                staging.release()
-        return results
+        return super().run(operands, memory, into)

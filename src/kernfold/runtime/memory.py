@@ -1,6 +1,10 @@
 """What the runtime needs from the framework that owns the arrays."""
 
+import ctypes
+import math
 from typing import Any, Protocol
+
+import numpy as np
 
 from kernfold.formula.node import Shape
 
@@ -28,3 +32,9 @@ class Memory(Protocol):
 
     def stream(self) -> int:
         """The CUDA stream on which the framework queues its own work now."""
+
+
+def host_view(address: int, shape: Shape, dtype: Any) -> np.ndarray:
+    """Of memory that someone else owns."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)

@@ -70,6 +70,7 @@ class Device:
         self.name = _checked(driver.cuDeviceGetName(256, handle), "name the GPU").split(b"\0")[0].decode()
         self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.memory_bytes = int(_checked(driver.cuDeviceTotalMem(handle), "describe the GPU"))
         self.most_shared = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle), "open the GPU")
 

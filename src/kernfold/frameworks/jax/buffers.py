@@ -1,6 +1,5 @@
 """XLA's buffers as the arrays that launches take. Nothing here may call JAX, which is waiting for the handler."""
 
-import ctypes
 import math
 import weakref
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from kernfold.backends.cuda import driver
 from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.formula.node import Shape
 from kernfold.frameworks.jax.ffi import Frame
+from kernfold.runtime.memory import host_view
 from kernfold.schedule.ir import GROUP_BYTES
 from kernfold.sparse.tools import HOST
 
@@ -27,10 +27,7 @@ class Spec(NamedTuple):
 
 
 def host_views(addresses: Sequence[int], specs: Sequence[Spec]) -> list[np.ndarray]:
-    return [
-        np.frombuffer(memoryview((ctypes.c_char * spec.size).from_address(address)), spec.dtype).reshape(spec.shape)
-        for address, spec in zip(addresses, specs, strict=True)
-    ]
+    return [host_view(address, *spec) for address, spec in zip(addresses, specs, strict=True)]
 
 
 def host_copies(frame: Frame, addresses: Sequence[int], specs: Sequence[Spec]) -> list[np.ndarray]:

@@ -219,4 +219,5 @@ class SoftmaxSumAccumulator(LogSumExpAccumulator):
         # Over no columns the product is an empty sum.
         divisor = self.task.has_pairs().where(state.total.value(), 1)
         for component, total in self.sums:
-            write(component, {"value": total.value() / divisor})
+            weighted = total.value()
+            write(component, {"value": weighted / divisor, "weighted": weighted})
