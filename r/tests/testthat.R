@@ -1,0 +1,4 @@
+library(testthat)
+library(kernfold)
+
+test_check("kernfold")
