@@ -1,6 +1,7 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint bench bench-aev bench-keops bench-pairs bench-pruning bench-solves bench-cores bench-frameworks bench-inline bench-ops
+.PHONY: demo test test-full lint platforms bench bench-aev bench-keops bench-pairs bench-pruning bench-solves
+.PHONY: bench-cores bench-frameworks bench-inline bench-ops bench-distributed bench-r
 
 # Each job has its own environment, made on first use and again when the dependencies change.
 # torchani's vectors need none of its large dependencies.
@@ -19,6 +20,14 @@ test: .venv-test/ready
 
 test-full: .venv-test/ready
 	KERNFOLD_TEST_EMULATOR=1 .venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 8 -m '' $(ARGS)
+	$(MAKE) platform-windows FULL=1 ARGS=
+
+# Two at a time, the longest first.
+platforms: .venv-test/ready
+	$(MAKE) --jobs 2 --keep-going --output-sync=target ARGS= $(addprefix platform-,arm windows without-avx r workflow)
+
+platform-%: .venv-test/ready
+	tools/platforms/$*.sh .venv-test/bin/python .platforms/$* $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
@@ -55,3 +64,9 @@ bench-inline: .venv-test/ready
 
 bench-keops: .venv-test/ready
 	.venv-test/bin/python benchmarks/keops_costs.py $(ARGS)
+
+bench-distributed: .venv-test/ready
+	.venv-test/bin/python benchmarks/distributed.py $(ARGS)
+
+bench-r: .venv-test/ready
+	tools/platforms/r.sh .venv-test/bin/python .platforms/r bench

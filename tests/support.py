@@ -1,12 +1,8 @@
 """Dense float64 references. They use NumPy and torch alone, and nothing of kernfold's compiler."""
 
-import os
-import subprocess
-import sys
-import textwrap
-
 import numpy as np
 import torch
+from interpreter import run_python as run_python
 
 import kernfold as kf
 
@@ -100,18 +96,3 @@ def _gradients(value, inputs, weight):
     if not value.requires_grad:
         return [torch.zeros_like(each) for each in inputs]
     return torch.autograd.grad(value, inputs, weight, create_graph=True, materialize_grads=True)
-
-
-def run_python(code, *, check=True, **environment):
-    """Run `code` in a new interpreter; its imports can see this folder."""
-    path = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, "PYTHONPATH": path, **environment},
-        capture_output=True,
-        text=True,
-        timeout=600,
-        check=False,
-    )
-    assert not (check and done.returncode), done.stdout + done.stderr
-    return done

@@ -1,0 +1,46 @@
+"""Calls that skip most of their pairs still give the dense result."""
+
+import numpy as np
+import pytest
+
+import kernfold as kf
+from kernfold.runtime.pruning.pruner import Pruner
+
+from .dense import assert_close, assert_smallest, clouds, dense_sqdist, lazy_sqdist, logsumexp, softmax
+
+SAMPLE = slice(None, None, 97)
+REDUCTIONS = {
+    "product": (lambda s, v: s.exp() @ v, lambda s, v: np.exp(s) @ v),
+    "logsumexp": (lambda s, v: s.logsumexp(1), lambda s, v: logsumexp(s, 1)),
+    "softmax": (lambda s, v: s.softmax(1) @ v, lambda s, v: softmax(s, 1) @ v),
+    "argmax": (lambda s, v: s.argmax(1),) * 2,
+}
+
+
+@pytest.fixture
+def shares(monkeypatch):
+    """For each call that prunes, the share of the tiles that it visited."""
+    seen, fold = [], Pruner._fold
+
+    def recording(self, call, order):
+        fold(self, call, order)
+        seen.append(self.visited_share(call))
+
+    monkeypatch.setattr(Pruner, "_fold", recording)
+    return seen
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_narrow_kernel(name, precision, shares):
+    (x, y), (lazy, dense) = clouds(3000, 4000, 2, precision), REDUCTIONS[name]
+    with kf.pruning(True):
+        got = lazy(-lazy_sqdist(x, y) * 4096, y)
+    assert len(shares) == 1 and shares[0] < 0.3
+    assert_close(got[SAMPLE], dense(-dense_sqdist(x[SAMPLE], y) * 4096, y))
+
+
+def test_a_large_search_prunes_unasked(shares):
+    x, y = clouds(20_000, 20_000, dtype=np.float32)
+    values, indices = lazy_sqdist(x, y).kmin(5, 1)
+    assert len(shares) == 1 and shares[0] < 0.1
+    assert_smallest((values[SAMPLE], indices[SAMPLE]), dense_sqdist(x[SAMPLE], y))
