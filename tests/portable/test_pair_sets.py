@@ -73,6 +73,12 @@ def test_values_and_wide_messages(name):
     assert_close(kf.cols(h).broadcast_to(M, N, 64).on(pairs).sum(1), mask @ h.astype(np.float64))
 
 
+def test_clusters_whose_cells_are_beyond_32_bits():
+    x = random(60, 3) + 1e10 * np.repeat([-1, 0, 1], 20)[:, None]
+    i, j = kf.pairs.within(x, x, 0.4).indices()
+    assert sorted(zip(i, j, strict=True)) == list(map(tuple, np.argwhere(dense_sqdist(x, x) <= 0.16)))
+
+
 def test_periodic_images():
     cell = np.array([[1, 0, 0], [0.2, 1, 0], [0, 0.1, 1]])
     x, images = random(40, 3) @ cell, np.array(list(itertools.product(range(-2, 3), repeat=3))) @ cell

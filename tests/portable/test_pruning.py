@@ -44,3 +44,13 @@ def test_a_large_search_prunes_unasked(shares):
     values, indices = lazy_sqdist(x, y).kmin(5, 1)
     assert len(shares) == 1 and shares[0] < 0.1
     assert_smallest((values[SAMPLE], indices[SAMPLE]), dense_sqdist(x[SAMPLE], y))
+
+
+def test_points_that_no_integer_can_place(precision, shares):
+    """Out of range, x86 converts a float to the lowest integer and Arm to the nearest."""
+    x, y = clouds(3000, 4000, 2, precision)
+    x[[0, 97, 194], 0], y[[5, 6, 7], 1] = [np.nan, np.inf, -1e15], [-np.inf, 1e15, np.inf]
+    with kf.pruning(True):
+        got = (-lazy_sqdist(x, y) * 4096).exp().sum(1)
+    assert len(shares) == 1 and shares[0] < 0.5
+    assert_close(got[SAMPLE], np.exp(-dense_sqdist(x[SAMPLE], y) * 4096).sum(1))

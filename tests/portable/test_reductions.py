@@ -65,6 +65,18 @@ def test_ties_go_to_the_lowest_index(precision):
     assert_close(lazy.kmax(6, 1)[1], np.argsort(-dense, kind="stable")[:, :6])
 
 
+@pytest.mark.parametrize("k", [3, 40, 130])
+def test_nan_comes_last_whatever_its_sign(k):
+    """x86 makes a NaN with the sign bit set, and Arm without."""
+    x, y = np.array([np.inf, 0.5, -np.inf], np.float32), random(130, dtype=np.float32)
+    y[[0, 1, 50]] = np.inf, -np.nan, np.nan
+    with np.errstate(invalid="ignore"):
+        dense = x[:, None] - y
+    values, indices = (kf.rows(x) - kf.cols(y)).kmin(k, 1)
+    assert_close(values, np.sort(dense)[:, :k])
+    assert_close(indices, np.argsort(dense, kind="stable")[:, :k])
+
+
 def test_special_values_and_empty_axes(precision):
     x, y = np.array([0, np.nan, -np.inf, np.inf], precision), random(50, dtype=precision)
     lazy, dense = kf.rows(x) + kf.cols(y), x[:, None].astype(np.float64) + y
