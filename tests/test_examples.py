@@ -36,6 +36,6 @@ def test_the_demo_checks_itself_and_saves_a_picture(stride, tmp_path):
     ],
 )
 def test_the_code_in_the_manual_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     run_python("\n".join(blocks))

@@ -242,7 +242,7 @@ def test_an_error_in_a_file_names_it(tmp_path):
 
 def test_missing_wheels_are_named(monkeypatch):
     monkeypatch.setattr(headers, "_folder", lambda part: None)
-    with pytest.raises(kf.inline.CompileError, match=r"pip install 'nvidia-cuda-runtime.*'nvidia-cuda-cccl"):
+    with pytest.raises(kf.inline.CompileError, match=r"pip install .nvidia-cuda-runtime.* .nvidia-cuda-cccl"):
         build(WMMA)
 
 

@@ -67,6 +67,11 @@ def test_a_hand_written_kernel_with_nvidias_headers_and_its_own(name, tmp_path):
     assert dtypes == ["float16", "float16", "float32", "int64", "uint64"]
 
 
+def test_a_header_by_its_whole_path(tmp_path):
+    (header := tmp_path / "größe 数据.h").write_text("#define NAME found", "ascii")
+    assert list(kf.inline.cuda(f'#include "{header}"\n__global__ void NAME() {{}}', arch="sm_90")) == ["found"]
+
+
 @pytest.mark.parametrize("fault", ['asm("nonsense;");', "nonsense;"], ids=["of the assembler", "of the compiler"])
 def test_an_error_names_its_file_and_line(fault, tmp_path):
     (path := tmp_path / "déjà 数据.cu").write_text(f"__global__ void f() {{\n    {fault}\n}}", "utf-8")

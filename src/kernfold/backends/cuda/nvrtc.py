@@ -88,7 +88,8 @@ def compile_program(
     """`headers` holds names with their texts. `names` are kernels as C++ spells them, which it instantiates."""
     nvrtc = _nvrtc()
     titles, texts = ([header[part].encode() for header in headers] for part in (0, 1))
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), paths.encode(file), len(headers), texts, titles))
+    text, name_of_file = paths.encode_source(source), paths.encode(file)
+    program = _checked(nvrtc.nvrtcCreateProgram(text, name_of_file, len(headers), texts, titles))
     try:
         for name in names:
             _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))

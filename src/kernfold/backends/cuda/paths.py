@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Iterable
 from typing import Final
 
 _LONGEST: Final = 32768
+_INCLUDED: Final = re.compile(rb'^([ \t]*#[ \t]*include[ \t]*["<])([^">\n]*)', re.MULTILINE)
 
 if sys.platform == "win32":
 
@@ -29,6 +31,13 @@ if sys.platform == "win32":
 
 else:
     encode, decode = os.fsencode, os.fsdecode
+
+
+def encode_source(source: str) -> bytes:
+    """In UTF-8, but for the files that it includes."""
+    if source.isascii():
+        return source.encode()
+    return _INCLUDED.sub(lambda line: line[1] + encode(line[2].decode()), source.encode())
 
 
 def restored(log: bytes, paths: Iterable[str]) -> str:
