@@ -18,8 +18,8 @@ as_arithmetic <- function(x) {
 joint_dim <- function(arrays, rank) {
   extents <- vapply(arrays, function(x) padded_dim(x, max(rank, rank_of(x)))[seq_len(rank)], integer(rank))
   vapply(seq_len(rank), function(axis) {
-    long <- setdiff(extents[axis, ], 1L)
-    if (length(long) > 1) {
+    long <- extents[axis, extents[axis, ] != 1]
+    if (any(long != long[1])) {
       shapes <- paste(vapply(arrays, function(x) shown_dim(dim(x)), ""), collapse = " and ")
       fail("value", "Cannot combine arrays of ", shapes, ": along axis ", axis, " the extents must match or be 1.")
     }

@@ -56,6 +56,7 @@ listed_entries <- function(x, subscript) {
 }
 
 array_diagonal <- function(x, names = TRUE) {
+  need_array(x, "diag")
   need_matrix(x, "diag")
   labels <- lapply(labels_of(x), `[`, seq_len(min(dim(x))))
   labelled(compute(".diagonal", x), if (names && identical(labels[[1]], labels[[2]])) labels)

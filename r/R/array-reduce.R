@@ -30,6 +30,7 @@ without_nan <- function(x, replacement) if (is_discrete(x)) x else ifelse(is.na(
 
 reduce_array <- function(name, x, index = NULL, na.rm = FALSE) {
   axes <- axes_of(x, index)
+  na.rm <- one_of(na.rm, "`na.rm`", c(FALSE, TRUE))
   if (na.rm && name == "mean") return(reduce_array("sum", x, axes, TRUE) / reduce_array("sum", !is.na(x), axes))
   if (na.rm) x <- without_nan(x, IDENTITIES[[name]])
   # A sum of logicals is counted exactly, whatever the precision.
@@ -53,7 +54,8 @@ summarise_array <- function(name, operands, index, na.rm) {
   c(reduce_array("min", operands[[1]], NULL, na.rm), reduce_array("max", operands[[1]], NULL, na.rm))
 }
 
-mean.LazyArray <- function(x, index = NULL, na.rm = FALSE, ...) {
+mean.kernfold_lazy <- function(x, index = NULL, na.rm = FALSE, ...) {
+  need_array(x, "mean")
   refuse_extra(...)
   reduce_array("mean", x, index, na.rm)
 }

@@ -3,12 +3,14 @@
 
 apply_function <- function(name, ...) {
   operands <- list(...)
-  kinds <- intersect(c("LazyOperator", "LazyArray", "LazyTensor"), unlist(lapply(operands, oldClass)))
+  kinds <- c("LazyOperator", "LazyArray", "LazyTensor")
+  kinds <- kinds[kinds %in% unlist(lapply(operands, oldClass))]
   if (length(kinds) > 1 && "LazyTensor" %in% kinds) refuse_mixture()
   # As in RKeOps, plain values alone give a LazyTensor.
   kind <- c(kinds, "LazyTensor")[[1]]
   table <- switch(kind, LazyArray = array_function, LazyOperator = operator_function, LazyTensor = tensor_function)
   result <- table(name, operands)
+  if (is.null(result) && !length(kinds)) need_array(operands[[1]], name)
   if (is.null(result)) refuse_function(name, kind)
   result
 }

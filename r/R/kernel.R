@@ -77,7 +77,7 @@ variable_data <- function(variable, x, is_by_row) {
   data <- plain_matrix(x, what)
   if (is_by_row && !is.null(dim(x))) data <- t(data)
   data <- as_real_columns(data)
-  if (is.na(variable$index) || is.null(dim(x)) && variable$dim > 1) data <- t(as.vector(t(data)))
+  if (is.na(variable$index) || is.null(dim(x)) && ncol(data) < variable$dim) data <- t(as.vector(t(data)))
   if (ncol(data) != variable$dim) {
     fail(
       "value", what, " is declared with the inner dimension ", variable$dim, ", but has ", ncol(data), ". ",

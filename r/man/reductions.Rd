@@ -6,7 +6,7 @@
 \alias{argmax}
 \alias{kmin}
 \alias{kmax}
-\alias{mean.LazyArray}
+\alias{mean.kernfold_lazy}
 \title{Reductions of a Lazy Array}
 \description{
 \code{sum}, \code{prod}, \code{min}, \code{max}, \code{any}, \code{all} and \code{mean} reduce a whole \link{LazyArray}, as
@@ -14,7 +14,7 @@ in base R, or with \code{index} some of its axes. They take \code{na.rm}. \code{
 See also \code{\link[=masks]{rowSums}}.
 }
 \usage{
-\method{mean}{LazyArray}(x, index = NULL, na.rm = FALSE, ...)
+\method{mean}{kernfold_lazy}(x, index = NULL, na.rm = FALSE, ...)
 logsumexp(x, index = NULL, weight = NULL)
 softmax(x, index = "j")
 argmin(x, index = NULL)

@@ -23,7 +23,9 @@ test_that("a product of lazy matrices is an operator", {
   expect_same(A %*% b, dense_A %*% b)
   expect_same(as.matrix(t(-(K %*% A) / 3)), t(-(dense_K %*% dense_A) / 3))
   expect_equal(solve(A, b, shift = 1), solve(dense_A + diag(N), b), tolerance = 1e-6)
-  for (bad in expression(exp(A), A * A, A + 1, sum(A), A[1, 1])) expect_error(eval(bad), class = "kernfold_type_error")
+  for (bad in expression(exp(A), A * A, A + 1, sum(A), A[1, 1], diag(A))) {
+    expect_error(eval(bad), class = "kernfold_type_error")
+  }
 })
 
 test_that("solve() agrees with base R", {

@@ -19,6 +19,11 @@ test_that("inputs come by position or by name, in either orientation", {
   expect_same(gauss(list(x[1, ], y, b, 2)), expected[1, , drop = FALSE])
 })
 
+test_that("a complex input counts as two columns", {
+  product <- keops_kernel("Sum_Reduction(ComplexMult(x, y), 1)", c("x=Vi(2)", "y=Vj(2)"))
+  expect_same(product(list(c(1i, 2), cbind(c(1, 3), c(1, 0)))), rbind(c(-1, 4), c(8, 2)))
+})
+
 test_that("variables are declared in any of KeOps's ways", {
   expected <- cbind(base::rowSums(dense_d2))
   expect_same(keops_kernel("Sum_Reduction(SqDist(x,y), 1)", c("y=Vj(1,3)", "x=Vi(0,3)"))(list(x, y)), expected)

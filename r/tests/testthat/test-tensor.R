@@ -148,6 +148,8 @@ test_that("mistakes raise where they are made", {
     reduction.LazyTensor(D, "Summ", "j")
   )
   for (bad in wrong_values) expect_error(eval(bad), class = "kernfold_value_error", info = deparse(bad))
-  wrong_types <- expression(Vi("a"), prod(D), tanh(D), D & D, D[1], as.matrix(D), Kmin(rows(x), 1, "i"), rowSums(D))
+  wrong_types <- expression(
+    Vi("a"), prod(D), tanh(D), D & D, D[1], as.matrix(D), Kmin(rows(x), 1, "i"), rowSums(D), mean(D), sigmoid(1)
+  )
   for (bad in wrong_types) expect_error(eval(bad), class = "kernfold_type_error", info = deparse(bad))
 })
