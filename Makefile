@@ -33,6 +33,7 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+	.venv-test/bin/mypy --platform win32 --cache-dir .mypy_cache/win32
 	.venv-test/bin/lint-imports
 
 bench: .venv-bench/ready

@@ -52,7 +52,7 @@ def test_all_functions_at_once(precision):
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_wrap_as_in_numpy(dtype):
     info, rng = np.iinfo(dtype), np.random.default_rng(0)
-    x = np.concatenate([np.array([0, 1, -1, info.min, info.max]).astype(dtype), rng.integers(info.min, info.max, 17, dtype)])
+    x = np.array([0, 1, -1, info.min, info.max, *rng.integers(info.min, info.max, 17)]).astype(dtype)
     got = kf.stack([function(kf.rows(x), kf.cols(x)) for function in ON_INTEGERS], -1)
     assert_close(got.dense(), np.stack(np.broadcast_arrays(*(function(x[:, None], x) for function in ON_INTEGERS)), -1))
 

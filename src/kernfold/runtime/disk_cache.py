@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -37,7 +38,7 @@ def _unless_in_use(path: Path) -> Iterator[None]:
     try:
         yield
     except PermissionError:
-        if not (os.name == "nt" and path.is_file()):
+        if not (sys.platform == "win32" and path.is_file()):
             raise
         logger.debug("%s is in use, and stays", path.name)
 
@@ -63,7 +64,7 @@ def folder_fault(folder: Path) -> str | None:
     except OSError as error:
         return error.strerror or str(error)
     # Entries are executed, so nobody else may be able to plant one.
-    if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & stat.S_IWOTH):
+    if sys.platform != "win32" and (status.st_uid not in (0, os.getuid()) or status.st_mode & stat.S_IWOTH):
         return "other users can write to it"
     return None
 
