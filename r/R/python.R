@@ -18,7 +18,10 @@ without_managed_python <- function(code) {
 
 load_bridge <- function() {
   # Asking for the module is what leads reticulate to the environment "r-kernfold".
-  without_managed_python(reticulate::import("kernfold"))
+  withCallingHandlers(without_managed_python(reticulate::import("kernfold")), warning = function(condition) {
+    # reticulate takes any folder with a pyproject.toml, such as the clone, for a Poetry project.
+    if (grepl("Poetry", conditionMessage(condition), fixed = TRUE)) invokeRestart("muffleWarning")
+  })
   reticulate::import_from_path("kernfold_r", system.file("python", package = "kernfold"))$invoke
 }
 
