@@ -33,13 +33,23 @@ def with_gradients(wrap, x, y, b):
     return torch.autograd.grad(product(wrap, *inputs).square().sum(), inputs)[1]
 
 
+def nearest(wrap, x, y, b):
+    return wrap(-scores(x, y)).kmin(10, 1)[0]
+
+
+def nearest_of_wide(wrap, x, y, b):
+    """In 24 dimensions, where nothing is pruned."""
+    return nearest(wrap, *((100 * each[..., None] * torch.arange(1, 9)).sin().flatten(1) for each in (x, y)), b)
+
+
 # Each with its number of points, and whether it has the must.
 JOBS = {
     "Gaussian product": (product, 40_000, True),
     "with gradients": (with_gradients, 30_000, True),
     "log-sum-exp": (lambda wrap, x, y, b: wrap(scores(x, y)).logsumexp(1), 40_000, True),
     "softmax product": (lambda wrap, x, y, b: wrap(scores(x, y)).softmax(1) @ b, 30_000, True),
-    "10 nearest, pruned": (lambda wrap, x, y, b: wrap(scores(x, y)).kmax(10, 1)[0], 200_000, False),
+    "10 nearest, D = 24": (nearest_of_wide, 30_000, True),
+    "10 nearest, pruned": (nearest, 200_000, False),
     "solve": (lambda wrap, x, y, b: kf.linalg.solve(wrap(scores(x, x).exp()), b, 10), 30_000, False),
     "small product": (product, 2_000, False),
 }
@@ -68,7 +78,7 @@ def on_two_ranks(rank, store):
         whole = inputs(count)
         shards, alone, shared = [each.chunk(2)[rank] for each in whole], [], []
         # In turns, so that both meet the same noise. The first turn compiles.
-        for _ in range(10):
+        for _ in range(8):
             alone.append(together(lambda: None if rank else job(lambda block: block, *whole)))  # noqa: B023
             shared.append(together(lambda: job(kf.distributed.sharded, *shards)))  # noqa: B023
         if rank == 0:
