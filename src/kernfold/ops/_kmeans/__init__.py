@@ -126,7 +126,7 @@ def _watched(progress: bool) -> Iterator[Callable[[str, int], Callable[[str], No
     try:
         from tqdm.auto import tqdm
     except ImportError:
-        raise ImportError("progress=True needs tqdm. Run: pip install tqdm") from None
+        raise ImportError('progress=True needs tqdm. Run: pip install "kernfold[progress]"') from None
 
     with tqdm(desc="kmeans", unit=" steps") as bar:
 
