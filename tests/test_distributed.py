@@ -89,6 +89,7 @@ def products(device, m, n):
     b, a = random(sum(n), 4, device=device, dtype=x.dtype), random(sum(m), device=device, dtype=x.dtype)
     S, dense = sharded(-30 * lazy_sqdist(own(x, m), own(y, n))), -30 * dense_sqdist(x, y)
     assert_close(S @ own(b, n), own(dense @ exact(b), m))
+    assert_close(S.matmul(own(b, n), prune=False, acc_dtype="float64"), own(dense @ exact(b), m))
     assert_close(own(a, m) @ S, own(exact(a) @ dense, n))
     assert_close(S.softmax(-1) @ own(b, n), own(dense.softmax(-1) @ exact(b), m))
     assert_close(S.T.softmax(1) @ own(a, m), own(dense.T.softmax(1) @ exact(a), n))
@@ -144,6 +145,20 @@ def special_values(device, m, n):
 
 def test_special_values_and_ties(run):
     run(special_values)
+
+
+def extreme_products(device):
+    """Each rank's own product is out of range."""
+    sign, count = [1, -1, 0][dist.get_rank()], dist.get_world_size()
+    factors = torch.full((9,), 2.0 ** (900 * sign), dtype=torch.float64, device=device)
+    assert sharded(kf.cols(factors)).prod(1) == (1 if count > 1 else INF)
+    assert sharded(kf.cols(factors * 1j)).prod(1) == 1j**count or count == 1
+    assert sharded(kf.cols(factors * (sign > 0))).prod(1) == (0 if count > 1 else INF)
+    assert sharded(kf.cols(torch.full((2,), -3, device=device))).prod(1) == 9**count
+
+
+def test_a_product_overflows_only_if_its_result_does(group):
+    _all_done(group.run(_finishing, extreme_products, group.device))
 
 
 def gradients(device, m, n):
@@ -306,6 +321,11 @@ def disagreements(device):
     ]:
         with pytest.raises(ValueError, match=rf"The ranks \[1\] disagree with rank 0 on {what}"):
             call()
+    # It takes all of the one rank's rows.
+    with pytest.raises(ValueError, match="Slice the tensors" if is_odd else "disagree with rank 0"):
+        sharded(lazy_sqdist(x[: 4 + is_odd], x)[:4])
+    with pytest.raises(ValueError, match="may or may not be a shard"):
+        sharded(lazy_sqdist(x, x[:1]) * torch.ones(1, device=device, requires_grad=True))
     with pytest.raises(ValueError, match=r"An operand has the lengths \(5, 1"):
         sharded(D * x[: 1 if is_odd else 5, 0])
     with pytest.raises(ValueError, match="same shards of rows and of columns"):

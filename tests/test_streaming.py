@@ -164,10 +164,12 @@ def test_special_values(limited):
         assert_close(getattr(S, name)(1, device="cuda"), getattr(dense, name)(1))
     for values in (np.ones(60_000), np.r_[NAN, np.ones(59_999)]):
         assert_close(S.softmax(1).matmul(values, device="cuda"), dense.softmax(1) @ torch.from_numpy(values))
-    # Each half of the product is out of range in float32.
+    # Each half of the product is out of range.
     factors = np.ones(400_000, "float32")
-    factors[:8], factors[-8:] = 2.0**30, 2.0**-30
+    factors[:80], factors[-80:] = 2.0**30, 2.0**-30
     assert kf.cols(factors).prod(1, device="cuda") == 1
+    factors[-80:] = 0
+    assert kf.cols(factors).prod(1, device="cuda") == 0
 
 
 def test_accuracy_over_many_pieces(limited):
@@ -198,6 +200,15 @@ def test_narrow_dtypes(limited):
     x, y = clouds(5, 90_000, dtype=torch.bfloat16)
     got = (lazy_sqdist(x.float(), y) * kf.cols(y[:, 0] > 0.5)).sum(1, device="cuda")
     assert_close(got, (dense_sqdist(x, y) * (exact(y)[:, 0] > 0.5)).sum(1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_jax_arrays(limited, dtype):
+    jax = pytest.importorskip("jax")
+    with jax.default_device(jax.devices("cpu")[0]):
+        x, y = (jax.numpy.asarray(each.numpy(), dtype) for each in clouds(7, 90_000))
+        got = jax.jit(jax.grad(lambda x: lazy_sqdist(x, y).mean(1, device="cuda").sum()))(x.astype("float32"))
+    assert_close(got, 2 * (np.asarray(x, "float64") - np.asarray(y, "float64").mean(0)))
 
 
 def test_a_call_that_fits_goes_whole(ledger):

@@ -127,15 +127,20 @@ class ShardedArray(Operator):
             raise ValueError("A sharded softmax runs along the columns. For the rows, write K.T.softmax(-1) @ v.")
         return Softmax(self, reduce.softmax(self._term, axis))
 
-    def _product(self, term: Term, vectors: Array, device: object) -> Array:
-        call, dtype = products.product_call(term, vectors, device, None)
-        return products.product_result(self._in_ring(call, COL), dtype, None)
+    def _product(
+        self, term: Term, vectors: Array, device: object = None, acc_dtype: Any = None, **settings: Any
+    ) -> Array:
+        with settings_of(settings):
+            if settings:
+                raise TypeError(f"matmul has no option `{min(settings)}`.")
+            call, dtype = products.product_call(term, vectors, device, acc_dtype)
+            return products.product_result(self._in_ring(call, COL), dtype, acc_dtype)
 
-    def matmul(self, other: Any, *, device: object = None) -> Any:
-        """`self @ other`, for this rank's shard of `other`."""
+    def matmul(self, other: Any, **options: Any) -> Any:
+        """`self @ other`, for this rank's shard of `other`, with the options of `LazyArray.matmul`."""
         if isinstance(unwrap(other), Operator | Term):
-            return super().matmul(other)
-        return self._product(self._term, other, device)
+            return super().matmul(other, **options)
+        return self._product(self._term, other, **options)
 
     __matmul__ = matvec = matmat = matmul
 
@@ -184,8 +189,8 @@ class Softmax:
     def __init__(self, scores: ShardedArray, term: Term) -> None:
         self._scores, self._term = scores, term
 
-    def matmul(self, values: Array, *, device: object = None) -> Array:
-        return self._scores._product(self._term, values, device)
+    def matmul(self, values: Array, **options: Any) -> Array:
+        return self._scores._product(self._term, values, **options)
 
     __matmul__ = matmul
 

@@ -1,6 +1,7 @@
 """Tell which arrays of a formula are shards, and along which axis. One rank cannot: its shard may have length 1."""
 
 import copy
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -47,6 +48,17 @@ def _is_leaf(term: Term) -> bool:
     return term.step[0] in ("array", "index") or hasattr(term, "laid_along")
 
 
+def _check_not_ambiguous(leaf: Term, axis: int) -> None:
+    """All shards along `axis` have length 1. Taken for a parameter, a shard would get another's gradient."""
+    if not hasattr(leaf, "laid_along") and leaf.step[0] == "array" and terms.is_tracked(leaf):
+        has_axis = len(leaf.info[1]) > len(leaf.layout.value) + (axis == ROW)
+        if has_axis:
+            raise ValueError(
+                f"With one point on each rank, a tensor of shape {leaf.info[1]} may or may not be a shard. "
+                "Pass it through kf.rows or kf.cols, or else remove its axes of length 1."
+            )
+
+
 def _settled_leaf(leaf: Term, axis: int, first: int, device: torch.device) -> Term:
     if leaf.step[0] != "array":
         # Indices count across the ranks.
@@ -56,9 +68,16 @@ def _settled_leaf(leaf: Term, axis: int, first: int, device: torch.device) -> Te
 
 def settled(root: Term, ranks: Ranks, rows: int, cols: int, device: torch.device) -> tuple[Term, Lengths]:
     """The same formula on each rank, for a block of that size, with every shard marked as one."""
-    _check_steps(order := terms.walk(root))
+    order = terms.walk(root)
     leaves, turns = [*filter(_is_leaf, order)], _turns(order)
     outline = [(getattr(leaf, "laid_along", 0), sorted(turns[leaf])) for leaf in leaves]
+    try:
+        _check_steps(order)
+    except (ValueError, NotImplementedError):
+        # A slice leaves no step on a rank where it takes everything. That rank must not be left waiting.
+        with suppress(ValueError):
+            ranks.agree("refused", None, rows, cols)
+        raise
     lengths = Lengths(*ranks.agree(("sharded", outline, root.layout.batch, root.layout.value), None, rows, cols))
     places = [*product(leaves, (ROW, COL))]
     new: dict[Term, Term] = {}
@@ -66,6 +85,8 @@ def settled(root: Term, ranks: Ranks, rows: int, cols: int, device: torch.device
     for (leaf, axis), own in zip(places, found, strict=True):
         wanted = {lengths.along(turned(axis) if is_turned else axis) for is_turned in turns[leaf]}
         if set(own) == {1} and (wanted != {own} or getattr(leaf, "laid_along", 0) != axis):
+            if wanted == {own} and ranks.count > 1:
+                _check_not_ambiguous(leaf, axis)
             continue
         if leaf in new:
             raise ValueError("An array with a value for each pair cannot be sharded. Compute it within the formula.")

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kernfold.formula import node as graph
-from kernfold.formula.dtypes import FLOAT64, FLOATS, INT64
+from kernfold.formula.dtypes import INT64
 from kernfold.formula.node import COL, ROW, Node
 from kernfold.problem import reductions as kinds
 from kernfold.problem.problem import Extent, Problem, pose, rewritten
@@ -43,10 +43,9 @@ def _mergeable(reduction: kinds.Reduction, cols: int) -> kinds.Reduction:
         # Without its shift, a plain one has a faster kernel.
         is_plain = type(reduction) is kinds.LogSumExp and reduction.keep == ("value",)
         return reduction if is_plain else replace(reduction, keep=("shift", "total"))
-    if isinstance(reduction, kinds.Prod | kinds.ComplexProd):
-        # A part may overflow where the whole does not.
-        wide = [graph.cast(each, FLOAT64) if each.dtype in FLOATS else each for each in reduction.formulas]
-        return replace(reduction.over(wide), keep=tuple(reduction.offers()))
+    if "exponent" in (offered := reduction.offers()):
+        # A part of a product may overflow where the whole does not.
+        return replace(reduction, keep=tuple(name for name in offered if name not in reduction.residuals))
     return reduction
 
 

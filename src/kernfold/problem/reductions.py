@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Final, NamedTuple, Self
 
 from kernfold.formula import node as graph
-from kernfold.formula.dtypes import FLOATS, INT64, LARGEST
+from kernfold.formula.dtypes import FLOAT64, FLOATS, INT64, LARGEST
 from kernfold.formula.node import COL, PAIR, ROW, Axes, Node, Shape, apply
 from kernfold.formula.reverse import Seed
 from kernfold.formula.scalars import is_wide
@@ -95,6 +95,12 @@ class KahanSum(Sum):
         return KahanSum((change,))
 
 
+def _scaled_parts(term: Node, names: Sequence[str]) -> dict[str, Result]:
+    """A product of floats as a "scaled" part for each of `names`, times 2 to the "exponent". These cannot overflow."""
+    parts = {f"scaled {name}": Result(term.shape, FLOAT64, differentiable=False) for name in names}
+    return parts | {"exponent": Result(term.shape, INT64, differentiable=False)} if term.dtype in FLOATS else {}
+
+
 class Prod(Reduction):
     """The derivative divides the product by each term, so the caller keeps zeros out of the terms."""
 
@@ -102,7 +108,8 @@ class Prod(Reduction):
     residuals: ClassVar[tuple[str, ...]] = ("value",)
 
     def offers(self) -> dict[str, Result]:
-        return {"value": Result(self.formulas[0].shape, self.formulas[0].dtype)}
+        (term,) = self.formulas
+        return {"value": Result(term.shape, term.dtype)} | _scaled_parts(term, self.residuals)
 
     def seeds(self, results: Named, cotangents: Named, index_dtype: str) -> list[Seed]:
         (term,) = self.formulas
@@ -119,7 +126,8 @@ class ComplexProd(Reduction):
     residuals = ("real", "imag")
 
     def offers(self) -> dict[str, Result]:
-        return dict.fromkeys(self.residuals, Result(self.formulas[0].shape, self.formulas[0].dtype))
+        term = self.formulas[0]
+        return dict.fromkeys(self.residuals, Result(term.shape, term.dtype)) | _scaled_parts(term, self.residuals)
 
     def _other_terms(self, results: Named) -> tuple[Node, Node]:
         """The product divided by the term, which is scaled first so that its square stays in range."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernfold.formula.dtypes import FLOAT64, FLOATS, LARGEST
+from kernfold.formula.dtypes import EXPONENT_BIAS, FLOAT64, FLOATS, LARGEST, MANTISSA_BITS
 from kernfold.problem import reductions as kinds
 from kernfold.problem.problem import Problem
 
@@ -36,11 +36,33 @@ class _Rule:
 
 
 class _Product(_Rule):
+    def lift(self, results: State, first_col: int) -> State:
+        return results
+
+    def _times_power_of_two(self, parts: State, exponent: Any) -> State:
+        """In three steps, each of which is a normal number."""
+        exponent = self.xp.asarray(exponent, dtype=self.xp.int64).clip(-3000, 3000)
+        for step in (third := exponent // 3, third, exponent - 2 * third):
+            power = ((step + EXPONENT_BIAS[FLOAT64]) << MANTISSA_BITS[FLOAT64]).view(self.xp.float64)
+            parts = {name: part * power for name, part in parts.items()}
+        return parts
+
     def merge(self, early: State, late: State) -> State:
-        if "value" in early:
+        if "exponent" not in early:
             return {"value": early["value"] * late["value"]}
-        a, b, c, d = early["real"], early["imag"], late["real"], late["imag"]
-        return {"real": a * c - b * d, "imag": a * d + b * c}
+        if "scaled value" in early:
+            parts = {"scaled value": early["scaled value"] * late["scaled value"]}
+        else:
+            a, b, c, d = (each[f"scaled {name}"] for each in (early, late) for name in ("real", "imag"))
+            parts = {"scaled real": a * c - b * d, "scaled imag": a * d + b * c}
+        excess = self.xp.frexp(sum(map(abs, parts.values())))[1]
+        return self._times_power_of_two(parts, -excess) | {"exponent": early["exponent"] + late["exponent"] + excess}
+
+    def finish(self, state: State) -> State:
+        if "exponent" not in state:
+            return state
+        parts = {name: state[f"scaled {name}"] for name in self.reduction.residuals}
+        return self._times_power_of_two(parts, state["exponent"])
 
 
 def _like(array: Any, wider: Any) -> Any:

@@ -62,7 +62,8 @@ class _Posed:
         memory: Any = NUMPY
         if frame.gpu is None:
             launch = NUMPY.launch(self.problem, extent, self.gpu, pairs)
-            raw = [Spec((size,), np.dtype(np.uint8)) for size in sizes]
+            # bfloat16 has no buffer protocol.
+            raw = [Spec(shape, np.dtype(f"u{dtype.itemsize}")) for shape, dtype in (*specs[:count], *self.results)]
             arrays: list[Any] = host_views([*frame.operands[:count], *frame.results], raw)
         else:
             if self.gpu not in (None, frame.gpu):

@@ -86,4 +86,5 @@ class ProductAccumulator(Accumulator):
     def finish(self) -> None:
         write = self.writer()
         for component, product in self._products:
-            write(component, dict(zip(self.reduction.offers(), product.value(), strict=True)))
+            held = [cell.get() for cell in (*product.parts, product.exponent)] if self.dtype in FLOATS else []
+            write(component, dict(zip(self.reduction.offers(), [*product.value(), *held], strict=True)))
