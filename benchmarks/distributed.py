@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,18 @@ import torch.distributed as dist
 from timing import hardware, median_seconds
 
 import kernfold as kf
+from kernfold.distributed._ranks import Ranks
+from kernfold.distributed._shards import joined
 
 MUST = 1.7
 
 
 def scores(x, y):
     return -2 * ((kf.rows(x) - kf.cols(y)) ** 2).sum(-1)
+
+
+def unsharded(block):
+    return block
 
 
 def product(wrap, x, y, b):
@@ -79,7 +86,7 @@ def on_two_ranks(rank, store):
         shards, alone, shared = [each.chunk(2)[rank] for each in whole], [], []
         # In turns, so that both meet the same noise. The first turn compiles.
         for _ in range(8):
-            alone.append(together(lambda: None if rank else job(lambda block: block, *whole)))  # noqa: B023
+            alone.append(together(lambda: None if rank else job(unsharded, *whole)))  # noqa: B023
             shared.append(together(lambda: job(kf.distributed.sharded, *shards)))  # noqa: B023
         if rank == 0:
             one, two = (statistics.median(seconds for seconds, _ in each[1:]) for each in (alone, shared))
@@ -95,28 +102,41 @@ def on_two_ranks(rank, store):
     sys.exit(not is_met)
 
 
+class OneOfMany(Ranks):
+    """Rank 0 of a ring whose other ranks hold the same shard. Its messages are copied within the GPU."""
+
+    def __init__(self, count):
+        super().__init__(None)
+        self.count, self._alone = count, Ranks(None)
+
+    def gathered(self, *args):
+        return [each * self.count for each in self._alone.gathered(*args)]
+
+    def pass_on(self, outgoing, incoming):
+        incoming.copy_(outgoing)
+        return lambda: None
+
+    def sharded(self, block):
+        return kf.distributed.ShardedArray(*joined(block, self), self)
+
+
 def model(store):
-    """One step of the ring is timed as a whole sharded call on one rank, so with its checks and its merge."""
+    """Times all that one rank of many would do, but for the network."""
     dist.init_process_group("nccl", store, rank=0, world_size=1)
-    pinned, target = (
-        torch.empty(1 << 28, dtype=torch.uint8).pin_memory(),
-        torch.empty(1 << 28, dtype=torch.uint8).cuda(),
-    )
-    rate = len(pinned) / median_seconds(lambda: target.copy_(pinned, non_blocking=True), "cuda", 0.2)[0]
+    pinned = torch.empty(1 << 28, dtype=torch.uint8).pin_memory()
+    rate = len(pinned) / median_seconds(partial(pinned.cuda().copy_, pinned, non_blocking=True), "cuda", 0.2)[0]
     print(f"The link to the host carries {rate / 1e9:.0f} GB/s.")
     for count in (1 << 20, 1 << 22):
         whole = inputs(count, "cuda")
-        alone = median_seconds(lambda: product(lambda block: block, *whole), "cuda", 0, 1)[0]  # noqa: B023
+        alone = median_seconds(partial(product, unsharded, *whole), "cuda", 0, 1)[0]
         for gpus in (8, 64):
             shards = [each[: count // gpus] for each in whole]
-            step = median_seconds(lambda: product(kf.distributed.sharded, *shards), "cuda", 0.3)[0]  # noqa: B023
-            sent = sum(each.nbytes for each in shards[1:])
-            total = gpus * max(step, sent / rate)
+            compute = median_seconds(partial(product, OneOfMany(gpus).sharded, *shards), "cuda", 0.3, 3)[0]
+            sent = (gpus - 1) * sum(each.nbytes for each in shards[1:])
             print(
-                f"N = {count:,} on {gpus} GPUs: a step computes for {1e3 * step:.2f} ms",
-                f"and sends {sent / 1e6:.2f} MB, which takes",
-                f"{1e3 * sent / rate:.3f} ms and is hidden from {sent / step / 1e9:.2f} GB/s on.",
-                f"In all {1e3 * total:.0f} ms against {1e3 * alone:.0f} on one: {alone / total:.1f}x",
+                f"N = {count:,}, {1e3 * alone:.0f} ms on one GPU. Each of {gpus} computes for {1e3 * compute:.1f} ms",
+                f"and sends {sent / 1e6:.1f} MB: {1e3 * sent / rate:.2f} ms at that rate, and hidden from",
+                f"{sent / compute / 1e9:.2f} GB/s on. That is {alone / max(compute, sent / rate):.1f}x.",
             )
     dist.destroy_process_group()
 

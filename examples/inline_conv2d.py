@@ -8,7 +8,7 @@ import kernfold as kf
 
 # Of one block: its pixels, the bytes of taps at a step, and its threads. Then the blocks on a multiprocessor.
 TILE = {"PIXELS": 128, "TAP_BYTES": 64, "THREADS": 256, "BLOCKS": 2}
-FILTER_TILES = (128, 96, 64, 32)
+FILTER_TILES = (96, 64, 32)
 
 # Without a GPU it can still be compiled.
 module = kf.inline.cuda(
@@ -43,6 +43,7 @@ def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1):
     if x.shape[1] * padded[0] * padded[1] >= 2**30:
         raise ValueError("One padded image must have fewer than 2**30 entries.")
 
+    # Gathering the patches costs a block about as much as 64 filters.
     tile = min(FILTER_TILES, key=lambda size: _tiles(filters, size) * (size + 64))
     step = TILE["TAP_BYTES"] // x.element_size()
     arranged = x.new_empty((_tiles(filters, tile) * tile, _tiles(taps, step) * step))
