@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The NumPy tests on a Windows CPython, under Wine. With FULL=1, also their long checks and those that import torch.
+# tests/portable on a Windows CPython, under Wine. With FULL=1, also each other file of tests that imports NumPy.
 # shellcheck source=tools/platforms/common.sh
 source "$(dirname "$0")/common.sh"
 need_debian wine
@@ -35,10 +35,18 @@ if [[ ${FULL:-} != 1 ]]; then
     run_tests --at-least 440 "${portable[@]}" "$@"
     exit
 fi
+run_tests --at-least 440 -m '' "${portable[@]}" "$@"
 
 mapfile -t packages < <(pinned torch filelock fsspec jinja2 markupsafe networkx setuptools sympy typing-extensions \
-    jax jaxlib ml-dtypes opt-einsum scikit-learn joblib narwhals threadpoolctl cloudpickle pandas python-dateutil tzdata \
-    hypothesis sortedcontainers pytest-xdist execnet pillow tqdm torchani)
+    jax jaxlib ml-dtypes opt-einsum scikit-learn joblib narwhals threadpoolctl cloudpickle pandas \
+    python-dateutil tzdata hypothesis sortedcontainers pytest-xdist execnet pillow tqdm torchani \
+    geomloss gpytorch linear-operator)
 wheels "$folder/frameworks" --platform win_amd64 --no-deps "${packages[@]}"
 # Wine lacks a function that torch's OpenMP calls to pin its threads.
 export PYTHONPATH="$PYTHONPATH;Z:$folder/frameworks" KMP_AFFINITY=disabled
+
+# Left out is what needs the original pykeops, a process group or Microsoft's compiler.
+mapfile -t files < <(grep --files-with-matches '^import numpy' tests/test_*.py tests/keops/test_*.py |
+    grep --invert-match --extended-regexp 'test_(against_pykeops|distributed)')
+run_tests --at-least 4000 --numprocesses auto --maxprocesses 8 "${files[@]}" \
+    --deselect tests/test_aev.py::test_it_compiles_once_for_any_size_and_runs_no_pass_twice "$@"
