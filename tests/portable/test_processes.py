@@ -16,7 +16,7 @@ from interpreter import run_python
 import kernfold as kf
 from kernfold.backends.cpu import jit
 from kernfold.backends.cuda import bindings
-from kernfold.runtime import cores, threads
+from kernfold.runtime import cores, cpu_launch, dispatch, threads
 
 from .dense import assert_close, clouds, dense_sqdist, lazy_sqdist
 from .frames import spilling
@@ -40,7 +40,9 @@ def test_the_same_bits_on_any_number_of_threads(monkeypatch):
     alone = gauss(x, y)
     assert not helpers
     kf.set_num_threads(5)
-    for _ in range(5):
+    attempts = 500
+    # On a busy machine, the caller may finish before a helper starts.
+    while len(helpers) < 4 and (attempts := attempts - 1):
         assert np.array_equal(gauss(x, y), alone)
     assert helpers
     assert_close(alone[:50], np.exp(-dense_sqdist(x[:50], y)).sum(1))
@@ -127,8 +129,10 @@ def test_a_ban_on_generated_code_is_an_error(monkeypatch):
 
     monkeypatch.setattr(jit.llvm, "check_jit_execution", refuse)
     monkeypatch.setattr(jit, "_check_execution", jit._check_execution.__wrapped__)
+    dispatch.launch_for.cache_clear()
+    cpu_launch._loaded.cache_clear()
     with pytest.raises(RuntimeError, match="may not execute"):
-        gauss(*clouds(3, 4, 13))
+        gauss(*clouds(3, 4))
 
 
 def test_nothing_needs_posix_or_a_default_encoding(tmp_path):

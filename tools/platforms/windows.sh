@@ -32,10 +32,10 @@ run_tests() {
 }
 
 if [[ ${FULL:-} != 1 ]]; then
-    run_tests --at-least 440 "${portable[@]}" "$@"
+    run_tests --at-least 445 "${portable[@]}" "$@"
     exit
 fi
-run_tests --at-least 440 -m '' "${portable[@]}" "$@"
+run_tests --at-least 445 -m '' "${portable[@]}" "$@"
 
 mapfile -t packages < <(pinned torch filelock fsspec jinja2 markupsafe networkx setuptools sympy typing-extensions \
     jax jaxlib ml-dtypes opt-einsum scikit-learn joblib narwhals threadpoolctl cloudpickle pandas \
