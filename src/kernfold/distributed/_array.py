@@ -15,7 +15,7 @@ from kernfold.formula.dtypes import COMPLEXES
 from kernfold.formula.node import COL, ROW, Shape
 from kernfold.frameworks.dynamo import methods_never_traced
 from kernfold.lazy import products, reduce, terms
-from kernfold.lazy.array import Array, Axis, checked_options, either_axis, settings_of
+from kernfold.lazy.array import Array, Axis, check_names, checked_options, either_axis, settings_of
 from kernfold.lazy.calls import Call, prepare
 from kernfold.lazy.layout import axis_positions
 from kernfold.lazy.leaves import with_arrays
@@ -99,8 +99,7 @@ class ShardedArray(Operator):
         **options: Any,
     ) -> tuple[Any, ...]:
         """Several reductions in one trip round the ring, as `LazyArray.reduce`."""
-        if isinstance(names, str) or not names:
-            raise TypeError(f"reduce takes a list of reductions, such as ['min', 'sum'], not {names!r}.")
+        check_names(names)
         axis, doing = either_axis(axis, dim), ", ".join(map(str, names))
         pair_axis = self._pair_axis(axis, doing)
         if options.get("weights") is not None:
@@ -171,14 +170,14 @@ class ShardedArray(Operator):
 
     def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
         """`positions` are global. Every rank gets those few columns' operands."""
-        points, layout = SpreadPoints(self._home, self._ranks, self._lengths.cols), self._term.layout
+        at, layout = SpreadPoints(self._home, self._ranks, self._lengths.cols).picker(positions), self._term.layout
         call = prepare([terms.as_real(self._term)], layout, self.place, Request(COL, (Part(Dense),)), device)
         operands = [*call.operands]
         for slot, leaf in enumerate(call.problem.operands):
             if COL in leaf.attr[1]:
                 batch = call.extent.operand_batches[slot]
                 array = shaped(operands[slot], leaf, batch, layout.rows, layout.cols).movedim(len(batch), -1)
-                operands[slot] = points.at(array, positions).movedim(-1, len(batch))
+                operands[slot] = at(array).movedim(-1, len(batch))
         (found,) = call._replace(operands=operands, extent=call.extent._replace(cols=len(positions))).run()
         return (self._home.as_complex(found) if self.dtype_name in COMPLEXES else found).swapaxes(-1, -2)
 

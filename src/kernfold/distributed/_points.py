@@ -1,5 +1,6 @@
 """The vectors of a solve, spread over the ranks. All see the same totals, and so take the same steps."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,13 +40,17 @@ class SpreadPoints(Points):
         which = np.flatnonzero((self.start <= positions) & (positions < self.start + self._size))
         return self.place.from_host(positions[which] - self.start), self.place.from_host(which)
 
-    def at(self, array: Any, positions: np.ndarray) -> Any:
-        """Each byte is 0 on all ranks but one, so that their sum is exact in any dtype."""
+    def picker(self, positions: np.ndarray) -> Callable[[Any], Any]:
         where, which = self.own(positions)
-        own = as_bytes(self.place.packed(array.movedim(-1, 0))).view(self._size, *array.shape[:-1], array.itemsize)
-        found = own.new_zeros((len(positions), *own.shape[1:]))
-        found[which] = own[where]
-        return self.total(found).view(array.dtype)[..., 0].movedim(0, -1)
+
+        def at(array: Any) -> Any:
+            """Each byte is 0 on all ranks but one, so that their sum is exact in any dtype."""
+            own = self.place.packed(array.movedim(-1, 0)[where])
+            found = own.new_zeros((len(positions), *own.shape[1:], own.itemsize), dtype=torch.uint8)
+            found[which] = as_bytes(own).view(*own.shape, own.itemsize)
+            return self.total(found).view(array.dtype)[..., 0].movedim(0, -1)
+
+        return at
 
     def drawn(self, weights: np.ndarray, shares: np.ndarray) -> np.ndarray:
         (totals,) = self._ranks.gathered([float(weights.sum())], torch.float64)

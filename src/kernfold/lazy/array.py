@@ -76,6 +76,11 @@ def settings_of(options: dict[str, Any]) -> Using:
     return Using(changed(options.pop("prune", None), options.pop("rtol", None), options.pop("precision", None)))
 
 
+def check_names(names: Sequence[str]) -> None:
+    if isinstance(names, str) or not names:
+        raise TypeError(f"reduce takes a list of reductions, such as ['min', 'sum'], not {names!r}.")
+
+
 def checked_options(name: str, given: Mapping[str, Any]) -> Options:
     given = {option: value for option, value in given.items() if value is not None}
     if unknown := given.keys() - set(Options._fields):
@@ -309,8 +314,7 @@ class LazyArray(DenseMethods):
 
         The results come in that order. Each option goes to the reductions that take it.
         """
-        if isinstance(names, str) or not names:
-            raise TypeError(f"reduce takes a list of reductions, such as ['min', 'sum'], not {names!r}.")
+        check_names(names)
         with settings_of(options):
             chosen = checked_options("reduce", options)
             results = reduce.reduce_each(self._term, names, either_axis(axis, dim), keepdims or keepdim, chosen)

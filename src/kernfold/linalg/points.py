@@ -1,5 +1,6 @@
 """The axis along which the vectors of a system lie. Here one process holds all of it; `kf.distributed` spreads it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,9 +38,10 @@ class Points:
         """Where some of the `positions` are in this process's vectors, and which they are."""
         return self.place.from_host(positions), self.place.from_host(np.arange(len(positions)))
 
-    def at(self, array: Array, positions: np.ndarray) -> Array:
-        """Along the last axis."""
-        return array[..., self.place.from_host(positions)]
+    def picker(self, positions: np.ndarray) -> Callable[[Array], Array]:
+        """A function that gives those entries along the last axis."""
+        where = self.place.from_host(positions)
+        return lambda array: array[..., where]
 
     def drawn(self, weights: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """The distinct points at which the running sum of the weights passes those shares of their total."""

@@ -168,9 +168,9 @@ def _pivots(system: System, rng: np.random.Generator, weights: Array, count: int
     return system.points.drawn(system.place.to_host(summed), rng.random(count))
 
 
-def _is_nearly_diagonal(points: Points, before: Array, after: Array, pivots: np.ndarray) -> bool:
+def _is_nearly_diagonal(points: Points, before: Array, after: Array, at: Callable[[Array], Array]) -> bool:
     """Whether a few pivots took little but their own entries. A factor then costs more than it saves."""
-    own, whole = float(points.at(before, pivots).sum()), float(points.total(before.sum()))
+    own, whole = float(at(before).sum()), float(points.total(before.sum()))
     return own < whole / 4 and whole - float(points.total(after.sum())) < _NEARLY_OWN * own
 
 
@@ -186,14 +186,14 @@ def _factorised(
     excess = float(points.total((left / scale).sum(-1)).max())
     while used < rank and excess > _GOOD_ENOUGH:
         pivots = _pivots(system, rng, left / scale, min(_BLOCK, rank - used))
-        rows = _columns(system, operator, pivots).swapaxes(-1, -2)
-        rows = rows / points.at(units, pivots)[..., None] / units[..., None, :]
+        at, rows = points.picker(pivots), _columns(system, operator, pivots).swapaxes(-1, -2)
+        rows = rows / at(units)[..., None] / units[..., None, :]
         for known in panels:
-            rows = rows - adjoint(points.at(known, pivots)) @ known
+            rows = rows - adjoint(at(known)) @ known
         if not system.is_finite(rows):
             break
         # In place of a Cholesky factor of the pivots, since some of them may add nothing to the others.
-        values, rotation = xp.linalg.eigh(points.at(rows, pivots).swapaxes(-1, -2))
+        values, rotation = xp.linalg.eigh(at(rows).swapaxes(-1, -2))
         counts = values > noise
         kept = int(counts.sum(-1).max())
         rotation = rotation * xp.where(counts, xp.where(counts, values, 1.0) ** -0.5, 0.0)[..., None, :]
@@ -202,7 +202,7 @@ def _factorised(
         # Otherwise the matrix is indefinite, and its factor would only mislead.
         if not kept or not points.all(~(remaining < -1e-2 * largest)):
             break
-        if not used and _is_nearly_diagonal(points, left / scale, remaining / scale, pivots):
+        if not used and _is_nearly_diagonal(points, left / scale, remaining / scale, at):
             break
         has_room = panels and panels[-1].shape[-2] + kept <= _PANEL
         panels.append(xp.concatenate([panels.pop(), rows], -2) if has_room else rows)
