@@ -6,6 +6,7 @@ import emulator
 import inline_card
 import pytest
 import torch
+from portable.recording import visited_shares
 
 import kernfold as kf
 from kernfold.frameworks import torch as torch_framework
@@ -14,7 +15,6 @@ from kernfold.frameworks.torch_tools import torch_tools
 from kernfold.runtime import dispatch, launch, settings
 from kernfold.runtime.core_launch import CoreLaunch
 from kernfold.runtime.launch import Launch
-from kernfold.runtime.pruning.pruner import Pruner
 from kernfold.schedule.plan import gpu as gpu_plans
 from kernfold.schedule.plan import tensor_cores
 from kernfold.sparse import band
@@ -91,15 +91,7 @@ def pieces(request, monkeypatch):
 
 @pytest.fixture
 def visited(monkeypatch):
-    """For each call of the test that prunes, the share of the tiles that it visited."""
-    shares, fold = [], Pruner._fold
-
-    def recording(self, call, order):
-        fold(self, call, order)
-        shares.append(self.visited_share(call))
-
-    monkeypatch.setattr(Pruner, "_fold", recording)
-    return shares
+    return visited_shares(monkeypatch)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pytest
 
 from kernfold.runtime.launch import Launch
+from kernfold.runtime.pruning.pruner import Pruner
 
 
 def launches_of(call):
@@ -11,3 +12,15 @@ def launches_of(call):
         patch.setattr(Launch, "run", lambda self, *args: (seen.append(self), run(self, *args))[1])
         call()
     return seen
+
+
+def visited_shares(monkeypatch):
+    """For each call of the test that prunes, the share of the tiles that it visited."""
+    shares, fold = [], Pruner._fold
+
+    def recording(self, call, order):
+        fold(self, call, order)
+        shares.append(self.visited_share(call))
+
+    monkeypatch.setattr(Pruner, "_fold", recording)
+    return shares

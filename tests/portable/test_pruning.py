@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import kernfold as kf
-from kernfold.runtime.pruning.pruner import Pruner
 
 from .dense import assert_close, assert_smallest, clouds, dense_sqdist, lazy_sqdist, logsumexp, softmax
+from .recording import visited_shares
 
 SAMPLE = slice(None, None, 97)
 REDUCTIONS = {
@@ -19,15 +19,7 @@ REDUCTIONS = {
 
 @pytest.fixture
 def shares(monkeypatch):
-    """For each call that prunes, the share of the tiles that it visited."""
-    seen, fold = [], Pruner._fold
-
-    def recording(self, call, order):
-        fold(self, call, order)
-        seen.append(self.visited_share(call))
-
-    monkeypatch.setattr(Pruner, "_fold", recording)
-    return seen
+    return visited_shares(monkeypatch)
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)

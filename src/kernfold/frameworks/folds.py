@@ -18,9 +18,16 @@ from kernfold.sparse.source import Pairs
 class _Plan:
     """The passes of a gradient, each with its extent."""
 
-    def __init__(self, problem: Problem, extent: Extent, *asked: Any) -> None:
-        """`asked` holds the other arguments of `gradient_passes`."""
-        steps = gradient_passes(problem, *asked)
+    def __init__(
+        self,
+        problem: Problem,
+        extent: Extent,
+        wanted: tuple[int, ...],
+        has_cotangent: tuple[bool, ...],
+        index_dtype: str,
+        shares_data: bool,
+    ) -> None:
+        steps = gradient_passes(problem, wanted, has_cotangent, index_dtype, shares_data)
         self.passes = [(step, step.extent(extent)) for step in steps]
         self.compiled_for: set[int] = set()
 

@@ -10,17 +10,10 @@ from typing import Any, Final
 _TAGS: Final = {
     **{0x01: "array", 0x02: "struct", 0x04: "enum", 0x05: "parameter", 0x0D: "member", 0x0F: "pointer"},
     **{0x10: "pointer", 0x13: "struct", 0x15: "code", 0x16: "typedef", 0x17: "union", 0x1C: "member", 0x21: "range"},
-    **{0x24: "base", 0x26: "const", 0x28: "enumerator", 0x2E: "function", 0x34: "variable"},
+    **{0x24: "base", 0x26: "const", 0x2E: "function", 0x34: "variable"},
 }
 _ATTRIBUTES: Final = {
-    **{
-        0x03: "name",
-        0x0B: "size",
-        0x0D: "bits",
-        0x1C: "value",
-        0x2F: "last",
-        0x31: "origin",
-    },
+    **{0x03: "name", 0x0B: "size", 0x0D: "bits", 0x2F: "last", 0x31: "origin"},
     **{0x37: "count", 0x38: "offset", 0x3E: "encoding", 0x47: "origin", 0x49: "type", 0x2007: "symbol", 0x6E: "symbol"},
 }
 _REFERENCES: Final = ("type", "origin")

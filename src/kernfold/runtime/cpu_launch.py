@@ -1,6 +1,5 @@
 """Launches on the CPU."""
 
-import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -8,12 +7,11 @@ import numpy as np
 
 from kernfold.backends.cpu import jit, maths, printer
 from kernfold.backends.cpu.target import CpuTarget, host_target
-from kernfold.formula.dtypes import ITEMSIZE
 from kernfold.problem.hoisting import hoisting
 from kernfold.problem.problem import Extent, Problem
 from kernfold.runtime import disk_cache
 from kernfold.runtime.launch import Launch, Loaded
-from kernfold.runtime.memory import Memory
+from kernfold.runtime.memory import Memory, host_view
 from kernfold.runtime.steps import Ready, Route
 from kernfold.runtime.threads import Entry, run_tasks, threads_for
 from kernfold.schedule.blockable import blockable
@@ -67,4 +65,4 @@ class CpuLaunch(Launch):
             run_tasks(entry, size_words + arguments, tasks, cost, arrays, scratch_bytes, dearest)
 
     def read(self, address: int, count: int, dtype: str, memory: Memory) -> np.ndarray:
-        return np.frombuffer(memoryview((ctypes.c_char * (count * ITEMSIZE[dtype])).from_address(address)), dtype)
+        return host_view(address, (count,), dtype)

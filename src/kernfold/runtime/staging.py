@@ -40,12 +40,12 @@ class DriverMemory:
 
     def __init__(self, gpu: int, host: Memory) -> None:
         self.gpu: int | None = gpu
-        self._device, self._host, self._limit = driver.device(gpu), host, get_gpu_memory_limit()
+        self._device, self._host, self.limit = driver.device(gpu), host, get_gpu_memory_limit()
         self._buffers: list[_Buffer] = []
 
     def _allocate(self, size: int) -> _Buffer:
-        if self._limit and (total := size + sum(buffer.size for buffer in self._buffers)) > self._limit:
-            raise MemoryError(f"A call needs {total:,} bytes or more on the GPU, and its limit is {self._limit:,}.")
+        if self.limit and (total := size + sum(buffer.size for buffer in self._buffers)) > self.limit:
+            raise MemoryError(f"A call needs {total:,} bytes or more on the GPU, and its limit is {self.limit:,}.")
         self._buffers.append(_Buffer(self._device.allocate(size), size))
         return self._buffers[-1]
 
@@ -161,24 +161,24 @@ class _Cutting:
 
 def through_gpu(launch: Launch, gpu: int, operands: Sequence[Any], host: Memory, results: Sequence[Any]) -> None:
     """Write the results of `launch`. What it needs beside its arrays shows only as it runs, so pieces may shrink."""
-    memory, addresses, limit = DriverMemory(gpu, host), [*map(host.address, results)], get_gpu_memory_limit()
+    memory, addresses = DriverMemory(gpu, host), [*map(host.address, results)]
     if launch.itinerary or settings.current().findings is not None:
         try:
             return memory.run(launch, operands, addresses)
         except MemoryError as error:
             raise MemoryError(f"{error} A call on a pair set, and kf.explain, cannot go through in pieces.") from None
-    room, failure = limit or driver.device(gpu).memory_bytes // 2, ""
+    room, failure = memory.limit or driver.device(gpu).memory_bytes // 2, ""
     if (size := sum(each.nbytes for each in (*(operands[at] for at in launch.problem.array_slots), *results))) <= room:
         try:
             return memory.run(launch, operands, addresses)
         except MemoryError as error:
             failure = f" {error}"
     cutting, room = _Cutting(launch.problem, launch.extent, operands), min(room // 2, size // 2, _LARGEST_PIECE)
-    while (limit or room >= _LEAST_ROOM) and (lengths := cutting.within(room)):
+    while (memory.limit or room >= _LEAST_ROOM) and (lengths := cutting.within(room)):
         logger.debug("A call of shape %s goes through the GPU in pieces of %s.", cutting.whole, lengths)
         try:
             return cutting.run(lengths, memory, addresses)
         except MemoryError as error:
             room, failure = cutting.bytes_of(lengths) // 2, f" {error}"
-    remedy = "Raise kf.set_gpu_memory_limit." if limit else "Free some of its memory."
+    remedy = "Raise kf.set_gpu_memory_limit." if memory.limit else "Free some of its memory."
     raise MemoryError(f"The GPU has no room for even a small piece of a call of {size:,} bytes.{failure} {remedy}")
