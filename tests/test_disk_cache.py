@@ -29,6 +29,7 @@ NO_COMPILER = "from kernfold.backends.cpu import jit; jit.compile_object = None"
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNFOLD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("KERNFOLD_CACHE_LIMIT", raising=False)
     monkeypatch.setattr(disk_cache, "_chosen_limit", None)
     return tmp_path / "cache"
 
