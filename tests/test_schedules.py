@@ -89,6 +89,13 @@ def test_nearest_neighbours_with_ties(k, forced, device):
     assert_close(lazy.argmin(1), order[:, 0])
 
 
+def test_long_lists_of_a_wide_value(forced, device):
+    x, y = ((16 * points).round() for points in clouds(2, 300, 66, dtype=torch.float32, device=device))
+    want = (exact(x)[:, None] - exact(y)).sort(dim=1, stable=True)
+    for got, expected in zip((kf.rows(x) - kf.cols(y)).kmin(130, axis=1), want, strict=True):
+        assert_close(got, expected[:, :130])
+
+
 def test_any_formula_can_be_cut_into_segments(device, monkeypatch, launches):
     monkeypatch.setattr("kernfold.schedule.body._MOST_NODES", 20)
     monkeypatch.setattr("kernfold.schedule.body._MOST_INLINED", 0)

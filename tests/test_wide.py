@@ -41,9 +41,10 @@ def test_the_code_does_not_grow_with_the_width(device):
     assert size(200) == size(10_000)
 
 
-def test_a_large_contraction(device, dtype, launches):
+@pytest.mark.parametrize(("left", "right"), [((3, 2), (3, 5)), ((20, 8), (3, 64))], ids=["wide", "very wide"])
+def test_a_large_contraction(left, right, device, dtype, launches):
     options = {"dtype": dtype, "device": device, "grad": True}
-    a, b = random(3, 20, 8, 27, seed=1, **options), random(5, 27, 3, 64, seed=2, **options)
+    a, b = random(3, *left, 27, seed=1, **options), random(5, 27, *right, seed=2, **options)
     got = kf.einsum("...abk,...kcd->...abcd", kf.rows(a, axis=0), kf.cols(b, axis=0)).sin().sum(1)
     want = torch.einsum("iabk,jkcd->ijabcd", exact(a), exact(b)).sin().sum(1)
     assert_same_derivatives(got, want, [a, b], tolerance=1e-3 if dtype == torch.float32 else None)
