@@ -19,7 +19,7 @@ import pytest
 
 # A test ends at a call with more pairs times width than this, or once it only repeats a call, as a solve does.
 # Under the sanitizer it would take minutes. Other tests force the same kernels at small sizes.
-MOST_WORK = {"memcheck": 1e9, "initcheck": 1e9, "racecheck": 2e8}
+MOST_WORK = {"memcheck": 3e8, "initcheck": 3e8, "racecheck": 2e8}
 MOST_REPEATS = 25
 # For each tool, a kernel that it must object to.
 FAULTS = {
@@ -28,15 +28,22 @@ FAULTS = {
     "racecheck": "__shared__ int s[64]; s[threadIdx.x] = n; x[threadIdx.x] = s[63 - threadIdx.x];",
 }
 GPU_FIXTURES = {"device", "gpu", "card", "cores", "ledger"}
-# torch's pool hides overruns and stale memory. Without it nothing can be captured, and each release waits.
-NEEDS_POOL = re.compile(
-    r"captur|cuda_graph|reduce.overhead|stream|wait|at_once|memory|context|test_leaks|test_exhaustion"
-)
-# The sanitizer does not watch child processes, and spoils a capture by waiting where memory is released.
+# The sanitizer does not watch child processes.
 STARTS_CHILDREN = {"run_python", "subprocess"}
-LEFT_OUT = "test_a_capture_survives_releases"
+# It spoils a capture by waiting where memory or a kernel is released.
+CAPTURES = re.compile(r"captur|cuda_graph|reduce.overhead")
+# Patterns of tests' names, and the tools that leave them out.
+LEFT_OUT = {
+    "test_a_capture_survives_releases": {*FAULTS},
+    # One thread reads millions of numbers in turn, which takes minutes. The test also has a small case.
+    "test_a_large_contraction.*very wide": {*FAULTS},
+    # A hand-written kernel is not cut short, and the host goes through each of its accesses to shared memory.
+    "test_a_batch_of_more_than_2_to_the_31_entries": {"racecheck"},
+}
+# torch's pool hides overruns and stale memory. Without it nothing can be captured, and each release waits.
+NEEDS_POOL = re.compile(rf"{CAPTURES.pattern}|stream|wait|at_once|memory|context|test_leaks|test_exhaustion")
 # Only initcheck must follow the kernels of torch, XLA, CuPy and NVIDIA's libraries, to know what they write.
-FOREIGN_KERNELS = "^(_ZN.*|.*(cupy_|fusion|gemm|gemv|geqr|nvjet|syevj|sytrd|triton).*)$"
+FOREIGN_KERNELS = "^(_ZN.*|.*(cupy_|fmha_|fusion|gemm|gemv|geqr|nvjet|syevj|sytrd|triton).*)$"
 # For parts of tests' names, the kernels of others that read memory of their own before it is written.
 FOREIGN_READS = {
     "": "geqr2_smem|sytrd4_gpu",
@@ -76,19 +83,24 @@ def reports(log, start=0, test=None):
     return "".join(f"{count:>7} {line}\n" for line, count in [*counts.items()][:30])
 
 
+def chosen_tool():
+    return os.environ["SANITIZER_TOOL"]
+
+
 def pytest_collection_modifyitems(items):
+    left_out = re.compile("|".join(name for name, tools in LEFT_OUT.items() if chosen_tool() in tools))
     items[:] = [
         item
         for item in items
         if GPU_FIXTURES & {*item.fixturenames} or item.path.name == "test_jax.py"
-        if not STARTS_CHILDREN & {*item.function.__code__.co_names} and LEFT_OUT not in item.name
+        if not STARTS_CHILDREN & {*item.function.__code__.co_names} and not left_out.search(item.name)
     ]
 
 
 def pytest_sessionstart():
     from kernfold.runtime.cuda_launch import CudaLaunch
 
-    most, run = MOST_WORK[os.environ["SANITIZER_TOOL"]], CudaLaunch.run
+    most, run = MOST_WORK[chosen_tool()], CudaLaunch.run
 
     def if_short(launch, *args):
         problem, extent = launch.problem, launch.extent
@@ -109,8 +121,9 @@ def pytest_runtest_call():
 
     _calls.clear()
     try:
-        # GeomLoss would leave gradients off.
-        with torch.enable_grad():
+        # GeomLoss would leave gradients off. racecheck loses track of launches if backward passes have their own
+        # thread and torch's pool is off.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(chosen_tool() != "racecheck"):
             return (yield)
     finally:
         if (most := max(_calls.values(), default=0)) > MOST_REPEATS:
@@ -118,11 +131,18 @@ def pytest_runtest_call():
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_reported(request):
+def nothing_is_reported(request, monkeypatch):
     import torch
 
+    from kernfold.backends.cuda import driver
+
     torch.cuda.init()
-    torch.cuda.memory.caching_allocator_enable(bool(NEEDS_POOL.search(request.node.nodeid)))
+    # The pool hides nothing from racecheck, which looks at shared memory alone.
+    is_pooled = chosen_tool() == "racecheck" or bool(NEEDS_POOL.search(request.node.nodeid))
+    torch.cuda.memory.caching_allocator_enable(is_pooled)
+    if CAPTURES.search(request.node.nodeid):
+        # The kernels of earlier tests stay loaded until this one is over.
+        monkeypatch.setattr(driver.device(0), "_unused_modules", [])
     known = os.path.getsize(log := os.environ["SANITIZER_LOG"])
     yield
     torch.cuda.synchronize()
