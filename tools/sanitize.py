@@ -39,6 +39,10 @@ LEFT_OUT = {
     "test_a_large_contraction.*very wide": {*FAULTS},
     # A hand-written kernel is not cut short, and the host goes through each of its accesses to shared memory.
     "test_a_batch_of_more_than_2_to_the_31_entries": {"racecheck"},
+    # Each batch is padded to a whole tile, so the work is far more than its pairs.
+    "test_many_batches_on_tensor_cores": {"racecheck"},
+    # It loses track of launches from many threads at once, and waits for ever. Other tests run these kernels.
+    "test_one_prepared_function_and_one_genred|test_threads_with_streams": {"racecheck"},
 }
 # torch's pool hides overruns and stale memory. Without it nothing can be captured, and each release waits.
 NEEDS_POOL = re.compile(rf"{CAPTURES.pattern}|stream|wait|at_once|memory|context|test_leaks|test_exhaustion")
@@ -87,6 +91,11 @@ def chosen_tool():
     return os.environ["SANITIZER_TOOL"]
 
 
+def counts_repeats():
+    """XLA goes on to read the results of a call that failed, which initcheck reports."""
+    return chosen_tool() != "initcheck" or "test_jax.py" not in os.environ.get("PYTEST_CURRENT_TEST", "")
+
+
 def pytest_collection_modifyitems(items):
     left_out = re.compile("|".join(name for name, tools in LEFT_OUT.items() if chosen_tool() in tools))
     items[:] = [
@@ -106,7 +115,7 @@ def pytest_sessionstart():
         problem, extent = launch.problem, launch.extent
         width = max([leaf.size for leaf in problem.leaves] + [math.prod(result.shape) for result in problem.results])
         work = width * math.prod(extent.batch) * (extent.pairs or extent.rows * extent.cols)
-        _calls[problem, extent] += 1 if work <= most else math.inf
+        _calls[problem, extent] += math.inf if work > most else counts_repeats()
         if _calls[problem, extent] > MOST_REPEATS:
             raise RuntimeError("cut short")
         return run(launch, *args)
