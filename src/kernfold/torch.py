@@ -13,7 +13,7 @@ from kernfold.lazy.traced.entries import ACTIVITY
 from kernfold.lazy.traced.recorder import Recorded, Step
 from kernfold.ops import aev as _aev  # noqa: F401
 
-__all__ = ["freeze", "outside_graphs"]
+__all__ = ["FrozenFormula", "freeze", "outside_graphs"]
 
 
 class FrozenFormula(torch.fx.GraphModule):
@@ -51,7 +51,7 @@ def _recorded(function: Callable[..., Any], count: int) -> tuple[Step, bool]:
     return Step("together", results, {}), is_one
 
 
-def freeze(function: Callable[..., Any]) -> torch.nn.Module:
+def freeze(function: Callable[..., Any]) -> FrozenFormula:
     """A module that does what `function` does, and that `torch.jit.script` accepts.
 
     `function` takes tensors, builds and reduces lazy arrays, and returns a tensor or a tuple of them. It is called

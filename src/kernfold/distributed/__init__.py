@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from kernfold.distributed._array import ShardedArray
+from kernfold.distributed._array import ShardedArray, Softmax
 from kernfold.distributed._ranks import Ranks
 from kernfold.distributed._shards import joined
 from kernfold.frameworks.dynamo import hand_over, never_traced
 
-__all__ = ["ShardedArray", "sharded"]
+__all__ = ["ShardedArray", "Softmax", "sharded"]
 
 
 @never_traced

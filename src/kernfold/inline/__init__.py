@@ -6,10 +6,10 @@ from typing import Any
 
 from kernfold.inline._errors import CompileError
 from kernfold.inline._kernel import Kernel
-from kernfold.inline._module import Module
+from kernfold.inline._module import KernelFamily, Module
 from kernfold.inline._source import Source
 
-__all__ = ["CompileError", "Kernel", "Module", "cuda", "torch_op"]
+__all__ = ["CompileError", "Kernel", "KernelFamily", "Module", "cuda", "torch_op"]
 
 
 def cuda(

@@ -54,7 +54,7 @@ def _spellings(name: str) -> set[str]:
     return {start + end for start in (base, base.rpartition("::")[2]) for end in ("", bracket + arguments)}
 
 
-class _Family:
+class KernelFamily:
     """The kernels that share a name: overloads, or the instances of a template."""
 
     def __init__(self, module: "Module", name: str, kernels: list[Kernel]) -> None:
@@ -147,21 +147,21 @@ class Module:
             self.__found.setdefault(name, self.__look_up(_compact(name)))
         return self.__found[name]
 
-    def __look_up(self, name: str) -> Kernel | _Family:
+    def __look_up(self, name: str) -> Kernel | KernelFamily:
         kernels, base = self.__named.get(name, []), name.partition("<")[0]
         if kernels:
             templates = {repr(each).partition("<")[0] for each in kernels if re.match(r"[\w:]+<", repr(each))}
             if len(kernels) == 1 and not (templates and name == base):
                 return kernels[0]
             # A new instance needs the namespace.
-            return _Family(self, templates.pop() if len(templates) == 1 else name, kernels)
+            return KernelFamily(self, templates.pop() if len(templates) == 1 else name, kernels)
         if name != base:
             return self.__instance(name)
         # The compiler says nothing of a template until it has an instance.
         own = re.escape(name.rpartition("::")[2])
         declared = rf"\btemplate\s*<(?:(?!__device__)[^;{{])*\b{own}\s*\("
         if name and re.search(declared, self.__build.code):
-            return _Family(self, name, [])
+            return KernelFamily(self, name, [])
         raise KeyError(f"The source has no kernel named {name!r}. It has: {', '.join(self) or 'none'}.")
 
     def __instance(self, name: str) -> Kernel:
@@ -175,4 +175,4 @@ class Module:
 
 
 methods_never_traced(Module)
-methods_never_traced(_Family)
+methods_never_traced(KernelFamily)

@@ -330,10 +330,16 @@ class LazyArray(DenseMethods):
         dim: Axis = None,
         keepdim: bool = False,
         device: object = None,
+        prune: Prune | None = None,
+        rtol: float | None = None,
+        precision: Precision | None = None,
     ) -> Any:
         """The vector norm of order `ord` (or `p`), by default 2. Its derivative at 0 is 0."""
-        order = p if ord is None else ord
-        return wrap(matrices.norm(self._term, order, either_axis(axis, dim), keepdims or keepdim, device))
+        order, axis, keepdims = p if ord is None else ord, either_axis(axis, dim), keepdims or keepdim
+        if prune is rtol is precision is None:
+            return wrap(matrices.norm(self._term, order, axis, keepdims, device))
+        with Using(changed(prune, rtol, precision)):
+            return wrap(matrices.norm(self._term, order, axis, keepdims, device))
 
     def softmax(self, axis: Axis = None, dtype: Any = None, *, dim: Axis = None) -> LazyArray:
         """Along trailing axes, or one pair axis. There `softmax(-1) @ v` takes one pass, and any other use two."""
@@ -372,7 +378,7 @@ class LazyArray(DenseMethods):
         """`self.mH @ vectors`."""
         return self.mH @ vectors
 
-    rmatmat = rmatvec
+    matmat, rmatmat = matvec, rmatvec
 
     def __rmatmul__(self, other: Array) -> Any:
         return wrap(matmul.matmul(unwrap(other), self._term))

@@ -23,6 +23,7 @@ def explain(
     weights: Any = None,
     dtype: Any = None,
     acc_dtype: Any = None,
+    compensated: bool | None = None,
     dim: Axis = None,
     device: Any = None,
     prune: Prune | None = None,
@@ -45,10 +46,13 @@ def explain(
     if times is not None:
         if chosen is not None or reduction != "sum":
             raise TypeError("`times` explains a matrix product, which has its own axis. Leave out axis and reduction.")
+        if compensated is not None:
+            raise TypeError("`compensated` means nothing to a matrix product. It is for sum, mean.")
         call, _ = products.product_call(term, unwrap(times), device, acc_dtype)
     else:
         names = [reduction] if isinstance(reduction, str) else reduction
-        _, call = reduce.first_pass(term, names, chosen, Options(device, dtype, acc_dtype, unwrap(weights), k))
+        options = Options(device, dtype, acc_dtype, unwrap(weights), k, compensated)
+        _, call = reduce.first_pass(term, names, chosen, options)
     if not call.place.is_direct():
         raise TypeError(
             f"explain needs values to look at, and cannot take these arrays ({call.place}) or run within a transform. "

@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -132,6 +133,11 @@ def _function(method: Any, name: str | None = None) -> Callable[..., Any]:
 
     function.__name__ = function.__qualname__ = name or function.__name__
     function.__module__ = __name__
+    # `help` and the reference would otherwise show `self`, which the function does not take.
+    signature = inspect.signature(function)
+    _, *others = signature.parameters.values()
+    first = inspect.Parameter("x", inspect.Parameter.POSITIONAL_ONLY, annotation="LazyArray")
+    vars(function)["__signature__"] = signature.replace(parameters=[first, *others])
     return function
 
 
