@@ -103,6 +103,9 @@ def test_a_compensated_sum_keeps_what_a_block_rounds_away(rows, device, dtype):
     terms = torch.tensor([large] + [1] * 127, dtype=dtype, device=device, requires_grad=True)
     lazy = kf.rows(terms.new_ones(rows)) * kf.cols(terms)
     assert lazy.sum(1).max() < large + 126
+    assert kf.explain(lazy, 1, compensated=True, source=True) != kf.explain(lazy, 1, source=True)
+    with pytest.raises(TypeError, match="means nothing to a matrix product"):
+        kf.explain(lazy, times=terms, compensated=True)
     total = lazy.sum(1, compensated=True)
     assert (total - large - 127).abs().max() == 1
     assert lazy.mean(1, compensated=True).equal(total / 128)

@@ -85,6 +85,7 @@ def test_templates_are_instantiated_by_name_once_each(compilations):
     )
     module = build(source, templates=["put<double>", "put< unsigned,4 >"])
     assert module.put["double"] is module["put<double>"] is module.put[torch.float64] is module.put[np.float64]
+    assert isinstance(module.put, kf.inline.KernelFamily)
     assert repr(module.put["unsigned", 4]).endswith("(unsigned int* x)")
     assert len(compilations) == 1
     assert repr(module.put[torch.float16, 8, True]).endswith("(__half* x)")

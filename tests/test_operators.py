@@ -62,6 +62,7 @@ def test_scipy_takes_lazy_arrays_and_operators():
     for lazy, want in ((K, dense), (pickle.loads(pickle.dumps(K @ K.T)), dense @ dense.T)):
         operator = aslinearoperator(lazy)
         assert_close(operator.H @ x, want.conj().T @ x)
+        assert_close(lazy.matmat(lazy.rmatmat(x)), want @ want.conj().T @ x)
         assert_close(np.sort(svds(operator, 3, rng=0)[1])[::-1], np.linalg.svd(want)[1][:3], 1e-10)
     assert_close(x.T @ (K @ K.T), x.T @ dense @ dense.T)
 

@@ -125,6 +125,7 @@ def test_every_way_to_choose(visited):
         lambda **options: K.sum(1, **options),
         lambda **options: kf.logsumexp(-d2, 0, **options),
         K.sum,
+        lambda **options: K.norm(1, 1, **options),
         lambda **options: K.matmul(y, **options),
         lambda **options: kf.matmul(x.T, K, **options),
         lambda **options: kf.einsum("ij,jd->id", K, y, **options),

@@ -118,6 +118,7 @@ def blocks(row_ranges: Array, col_ranges: Array, keep: Any, *, shape: Any = None
 
     A range is [start, stop). Row ranges must not overlap; where column ranges do, a pair counts once for each block.
     `keep` is a dense or sparse boolean matrix with an entry for each block, or a tuple (a, b) of index arrays.
+    The ranges have the shape (blocks, 2), and `shape` is as for `edges`.
     """
     size = None if shape is None else as_size(shape)
     given = [integers(row_ranges, "row_ranges", (None, 2)), integers(col_ranges, "col_ranges", (None, 2))]
@@ -141,7 +142,10 @@ def blocks(row_ranges: Array, col_ranges: Array, keep: Any, *, shape: Any = None
 @recordable("pairs.band")
 @deferrable(lambda shape, **_: Traits("band", shape, False, True))
 def band(lo: int | None, hi: int | None, *, shape: Any = None) -> PairSet:
-    """The pairs with `lo <= j - i <= hi`. None leaves a side open, so `band(None, 0)` is a causal mask."""
+    """The pairs with `lo <= j - i <= hi`. None leaves a side open, so `band(None, 0)` is a causal mask.
+
+    With `shape`, (M, N) or one number for both, it has a size of its own. Otherwise it takes that of the array.
+    """
     lo, hi = (None if end is None else whole_number(end, "An end of a band") for end in (lo, hi))
     if lo is not None and hi is not None and lo > hi:
         raise ValueError(f"The band from {lo} to {hi} is empty. Pass the lowest j - i first.")
@@ -155,7 +159,11 @@ def _edges(rows: Table, cols: Table, place: Place, shape: Any) -> PairSet:
 @recordable("pairs.edges")
 @deferrable(lambda i, j, shape: Traits("edges", shape, True, False, _length(i)))
 def edges(i: Array, j: Array, *, shape: Any = None) -> PairSet:
-    """The pairs `(i[n], j[n])`, in that order. A pair that is listed twice counts twice."""
+    """The pairs `(i[n], j[n])`, in that order. A pair that is listed twice counts twice.
+
+    `i` and `j` are integer arrays of one length. `shape` is (M, N) or one number for both; without it, the set takes
+    the shape of the array that it restricts. An index out of range raises `ValueError`.
+    """
     rows = integers(i, "i")
     cols = integers(j, "j", rows.shape)
     place = first_place(rows, cols)
@@ -217,11 +225,12 @@ def within(
 ) -> PairSet:
     """The pairs with `|x[i] - y[j]| <= radius`, found in linear time. `y=None` stands for `x`.
 
-    `cell` has the vectors of a periodic cell as its rows, and `pbc` says which of them are periodic; by default all.
-    Then each image within the radius is a pair, and `PairSet.shift` says which it is.
+    `x` has the shape (M, D) and `y` (N, D). `cell` (D, D) has the vectors of a periodic cell as its rows, and `pbc`
+    says which of them are periodic; by default all. Then each image within the radius is a pair, and `PairSet.shift`
+    says which it is.
 
-    With batch labels, only points with equal labels pair up, and `cell` may hold one cell for each label.
-    `self_pairs=False` leaves out the pairs (i, i), but not a point's own images.
+    With the labels `batch_x` and `batch_y`, only points with equal ones pair up, and `cell` may hold one cell for each
+    label. `self_pairs=False` leaves out the pairs (i, i), but not a point's own images.
     """
     is_symmetric = y is None or y is x
     rows = checked_points(x, "x")

@@ -17,7 +17,7 @@ __all__ = ["FrozenFormula", "freeze", "outside_graphs"]
 
 
 class FrozenFormula(torch.fx.GraphModule):
-    """What `freeze` returns."""
+    """The module that `freeze` returns. It takes the tensors that the frozen function took, and gives its results."""
 
     def __init__(self, owner: torch.nn.Module, graph: torch.fx.Graph) -> None:
         # TorchScript reads the source of this method, and would warn about that of the base class.

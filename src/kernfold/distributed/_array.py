@@ -19,7 +19,8 @@ from kernfold.lazy.array import Array, Axis, check_names, checked_options, eithe
 from kernfold.lazy.calls import Call, prepare
 from kernfold.lazy.layout import axis_positions
 from kernfold.lazy.leaves import with_arrays
-from kernfold.lazy.linear import Change, Formula, Operator
+from kernfold.lazy.linear import Formula, Operator
+from kernfold.lazy.linear_map import Change
 from kernfold.lazy.operators import unwrap
 from kernfold.lazy.terms import Term
 from kernfold.lazy.translate import Part, Request
@@ -50,6 +51,7 @@ class ShardedArray(Operator):
 
     @property
     def global_shape(self) -> Shape:
+        """The shape with the rows and columns of all ranks."""
         return self._term.layout._replace(rows=sum(self._lengths.rows), cols=sum(self._lengths.cols)).shape
 
     @property
@@ -160,6 +162,7 @@ class ShardedArray(Operator):
         return self._term.layout.rows * sum(self._lengths.cols)
 
     def spread(self, shape: Shape) -> SpreadPoints:
+        """For solvers: how the points of a system of this `shape` are spread over the ranks."""
         rows, cols = self._ranks.agree("solve", None, *shape[-2:])
         if rows != cols:
             raise ValueError(f"A solve needs the same shards of rows and of columns, not {rows} and {cols}.")
@@ -169,7 +172,7 @@ class ShardedArray(Operator):
         return Formula(self._term).own_diagonal(device)
 
     def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
-        """`positions` are global. Every rank gets those few columns' operands."""
+        """For solvers: the columns at the global `positions`. Every rank gets those few columns' operands."""
         at, layout = SpreadPoints(self._home, self._ranks, self._lengths.cols).picker(positions), self._term.layout
         call = prepare([terms.as_real(self._term)], layout, self.place, Request(COL, (Part(Dense),)), device)
         operands = [*call.operands]
@@ -183,12 +186,13 @@ class ShardedArray(Operator):
 
 
 class Softmax:
-    """It can only be multiplied by values, which takes one trip round the ring."""
+    """What `ShardedArray.softmax` returns. It can only be multiplied by values, in one trip round the ring."""
 
     def __init__(self, scores: ShardedArray, term: Term) -> None:
         self._scores, self._term = scores, term
 
     def matmul(self, values: Array, **options: Any) -> Array:
+        """`self @ values`, for this rank's shard of `values`, with the options of `LazyArray.matmul`."""
         return self._scores._product(self._term, values, **options)
 
     __matmul__ = matmul

@@ -23,8 +23,9 @@ def cuda(
 ) -> Module:
     """Compile CUDA C++, given as text or as a `Path`. Each `__global__` function is an attribute of the result.
 
-    It is compiled for the current GPU, or for an `arch` such as "sm_90", which needs no GPU. `options` are NVRTC's.
-    `templates` are instances such as "add<float>" to compile now; others are compiled when they are asked for.
+    It is compiled for the current GPU, or for an `arch` such as "sm_90", which needs no GPU. `defines` maps macros to
+    their values, `include_dirs` are searched for headers, and `options` are NVRTC's. `templates` are instances such as
+    "add<float>" to compile now; others are compiled when they are asked for. Faulty code raises `CompileError`.
     """
     return Module(Source.of(source, defines or {}, include_dirs, options, templates), arch)
 

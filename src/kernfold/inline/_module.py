@@ -55,7 +55,11 @@ def _spellings(name: str) -> set[str]:
 
 
 class KernelFamily:
-    """The kernels that share a name: overloads, or the instances of a template."""
+    """The kernels of a module that share a name: overloads, or the instances of a template.
+
+    Call it as a `Kernel`, and it launches the one that takes those arguments, or raises if none or several do. Index it
+    with dtypes, integers or C++ as strings for an instance of the template, as in `module.add[torch.float32]`.
+    """
 
     def __init__(self, module: "Module", name: str, kernels: list[Kernel]) -> None:
         self._module, self._name, self._kernels = module, name, kernels

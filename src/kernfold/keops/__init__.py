@@ -42,7 +42,7 @@ show_cuda_status: bool
 
 
 def set_verbose(val: bool) -> None:
-    """Whether to print a line about each argument that is ignored."""
+    """With a true `val`, prints a line about each argument that is ignored."""
     global verbose  # noqa: PLW0603
     verbose = bool(val)
 
@@ -56,7 +56,7 @@ def set_build_folder(path: str | os.PathLike[str] | None = None) -> None:
 
 
 def clean_pykeops(recompile_jit_binaries: bool = True) -> None:
-    """Deletes the compiled kernels."""
+    """Deletes the compiled kernels, as `kf.clear_cache` does. Its argument has no effect."""
     kf.clear_cache()
 
 

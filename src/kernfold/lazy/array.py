@@ -67,7 +67,8 @@ def _reduction(name: str, doc: str) -> Callable[..., Any]:
         with settings_of(options):
             return wrap(reduce.reduce(self._term, name, axis, keepdims, checked_options(name, options)))
 
-    method.__name__, method.__doc__ = name, doc
+    shared = "It reduces along `axis`, and takes the options that `LazyArray` lists for all reductions."
+    method.__name__, method.__doc__ = name, f"{doc}\n\n{shared}"
     return method
 
 
@@ -99,12 +100,14 @@ def _matrix_function(name: str, doc: str) -> Callable[[LazyArray], LazyArray]:
 class LazyArray(DenseMethods):
     """A formula over all pairs of two point sets, of shape (batch axes, M, N, trailing axes).
 
-    It behaves as the dense array would, but nothing is computed until a pair axis is reduced. Start one with
-    `kf.rows` or `kf.cols`.
+    It behaves as the dense array would, but nothing is computed until a pair axis is reduced. Start one with `kf.rows`
+    or `kf.cols`. It has Python's arithmetic, bitwise and comparison operators, `@` and indexing. The other operand may
+    be a lazy array, a number, a list or a plain array, and broadcasts as in dense code.
 
     Reductions take `axis` (or `dim`), which is one axis, several, or None for all; `keepdims` (or `keepdim`);
     `device="cuda"` to send host arrays through the GPU; `prune` and `rtol`, as `kf.pruning` does; and `precision`, as
-    `kf.precision` does. They stay lazy over trailing axes, and give an array once a pair axis is among the axes.
+    `kf.precision` does. They stay lazy over trailing axes. Once a pair axis is among the axes they give an array, of
+    the inputs' kind and on their device. Batch axes alone raise `ValueError`.
     """
 
     __slots__ = ()
@@ -113,10 +116,12 @@ class LazyArray(DenseMethods):
 
     @property
     def shape(self) -> Shape:
+        """The lengths (batch axes, M, N, trailing axes)."""
         return self._term.layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes, which is at least 2."""
         return len(self.shape)
 
     @property
@@ -194,7 +199,7 @@ class LazyArray(DenseMethods):
         return LazyArray(shapes.swapaxes(self._term, axis1, axis2))
 
     def permute(self, *axes: Any) -> LazyArray:
-        """Reorders batch, pair and trailing axes, each among themselves."""
+        """The array with its axes in the order `axes`. Batch, pair and trailing axes each move among themselves."""
         return LazyArray(shapes.permute(self._term, shapes.whole_numbers(axes, "axis")))
 
     def transpose(self, *axes: Any) -> LazyArray:
@@ -205,33 +210,33 @@ class LazyArray(DenseMethods):
         return self.permute(order or tuple(range(self.ndim))[::-1])
 
     def moveaxis(self, source: Axis, destination: Axis) -> LazyArray:
-        """Moves axes, within the batch, pair or trailing axes."""
+        """Moves the axes `source` to the positions `destination`, within the batch, pair or trailing axes."""
         return LazyArray(shapes.moveaxis(self._term, source, destination))
 
     def reshape(self, *shape: Any) -> LazyArray:
-        """Takes the whole new shape, in which the pair axes must stay as they are."""
+        """The array in a new `shape`, given whole. The pair axes must stay as they are; one length may be -1."""
         return LazyArray(shapes.reshape(self._term, shapes.whole_numbers(shape, "A length", length_of)))
 
     view = reshape
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> LazyArray:
-        """Merges some trailing axes, or some batch axes."""
+        """Merges the axes from `start_dim` to `end_dim`, which must be all trailing axes or all batch axes."""
         return LazyArray(shapes.flatten(self._term, start_dim, end_dim))
 
     def squeeze(self, axis: Axis = None, *, dim: Axis = None) -> LazyArray:
-        """Removes batch and trailing axes of length 1."""
+        """Removes the batch and trailing axes of length 1: those in `axis` (or `dim`), and by default all."""
         return LazyArray(shapes.squeeze(self._term, either_axis(axis, dim)))
 
     def unsqueeze(self, axis: Axis = None, *, dim: Axis = None) -> LazyArray:
-        """Adds a batch or trailing axis of length 1."""
+        """Adds a batch or trailing axis of length 1, at the position `axis` (or `dim`) of the result."""
         return LazyArray(shapes.expand_dims(self._term, either_axis(axis, dim)))
 
     def flip(self, axis: Axis = None, *, dims: Axis = None) -> LazyArray:
-        """Reverses some axes; by default all."""
+        """Reverses the axes in `axis` (or `dims`); by default all."""
         return LazyArray(shapes.flip(self._term, either_axis(axis, dims)))
 
     def broadcast_to(self, *shape: Any) -> LazyArray:
-        """Repeats the array along its axes of length 1, and along new batch axes."""
+        """The array repeated to `shape`, along its axes of length 1 and along new batch axes."""
         return LazyArray(shapes.broadcast_to(self._term, shapes.whole_numbers(shape, "A length", length_of)))
 
     def diagonal(
@@ -244,13 +249,16 @@ class LazyArray(DenseMethods):
         dim2: Axis = None,
         device: object = None,
     ) -> Any:
-        """The pairs (i, i + offset), in linear time, along the last axis. For two trailing axes, it stays lazy."""
+        """The values of the pairs (i, i + offset), as an array with the diagonal as its last axis, in linear time.
+
+        `axis1` and `axis2` (or `dim1` and `dim2`) default to the pair axes. For two trailing axes, the result is lazy.
+        """
         axis1, axis2 = either_axis(axis1, dim1), either_axis(axis2, dim2)
         axes = None if axis1 is None and axis2 is None else (axis1, axis2)
         return wrap(indexing.diagonal(self._term, offset, axes, device))
 
     def trace(self, offset: int = 0, axis1: int = -2, axis2: int = -1) -> Any:
-        """The sum of a diagonal; by default that of the last two axes."""
+        """The sum of the diagonal `offset` of two axes: an array for the pair axes, and lazy for trailing ones."""
         diagonal = self.diagonal(offset, axis1, axis2)
         if isinstance(diagonal, LazyArray):
             return diagonal.sum(-1)
@@ -262,7 +270,10 @@ class LazyArray(DenseMethods):
     prod = _reduction("prod", "The product, in `dtype` if one is given.")
     any = _reduction("any", "Whether some value is not 0.")
     all = _reduction("all", "Whether no value is 0.")
-    logsumexp = _reduction("logsumexp", "`log(sum(weights * exp(self)))`, without overflow. Also takes `acc_dtype`.")
+    logsumexp = _reduction(
+        "logsumexp",
+        "`log(sum(weights * exp(x)))`, without overflow. `weights=` is optional, lazy or plain. `acc_dtype=` widens.",
+    )
     min = amin = _reduction("min", "The smallest value. The gradient goes to the first such pair.")
     max = amax = _reduction("max", "The largest value. The gradient goes to the first such pair.")
     argmin = _reduction("argmin", "The int64 index of the first smallest value or NaN; flat over several axes.")
@@ -280,8 +291,9 @@ class LazyArray(DenseMethods):
     ) -> tuple[Array, Array]:
         """The `k` smallest values along a pair axis, which gets length `k`, and their int64 indices.
 
-        They ascend; ties go to the lowest index, and NaN comes last, as in a stable sort. Both pair axes at once
-        become one axis, with the flat indices `i * N + j`.
+        They ascend; ties go to the lowest index, and NaN comes last, as in a stable sort. Both pair axes at once become
+        one axis, with the flat indices `i * N + j`. A `k` beyond the length raises `ValueError`, except on a pair set,
+        where short rows are padded with the index -1.
         """
         with Using(changed(prune, None, precision)):
             return reduce.k_extrema(self._term, "kmin", k, either_axis(axis, dim), device)
@@ -336,13 +348,16 @@ class LazyArray(DenseMethods):
     ) -> Any:
         """The vector norm of order `ord` (or `p`), by default 2. Its derivative at 0 is 0."""
         order, axis, keepdims = p if ord is None else ord, either_axis(axis, dim), keepdims or keepdim
-        if prune is rtol is precision is None:
+        if prune is None and rtol is None and precision is None:
             return wrap(matrices.norm(self._term, order, axis, keepdims, device))
         with Using(changed(prune, rtol, precision)):
             return wrap(matrices.norm(self._term, order, axis, keepdims, device))
 
     def softmax(self, axis: Axis = None, dtype: Any = None, *, dim: Axis = None) -> LazyArray:
-        """Along trailing axes, or one pair axis. There `softmax(-1) @ v` takes one pass, and any other use two."""
+        """The lazy softmax along trailing axes or one pair axis, of the values converted to `dtype` if that is given.
+
+        Along a pair axis, `K.softmax(-1) @ v` takes one pass, and any other use two.
+        """
         term = self._term if dtype is None else terms.astype(self._term, dtype)
         return LazyArray(reduce.softmax(term, either_axis(axis, dim)))
 
@@ -361,9 +376,10 @@ class LazyArray(DenseMethods):
         rtol: float | None = None,
         precision: Precision | None = None,
     ) -> Any:
-        """`self @ other`. Over the pair axes it is an array, or a `kf.linalg.Operator` if both are lazy.
+        """`self @ other`. With a plain `other` of shape (N,) or (..., N, E), an array (..., M) or (..., M, E).
 
-        Over trailing axes it is a lazy product within each pair.
+        If both are lazy matrices, it is a `kf.linalg.Operator`. Over trailing axes it is a lazy product within each
+        pair. `acc_dtype` widens the accumulator, and the other options are those of any reduction.
         """
         return wrap(matmul.matmul_with(self._term, unwrap(other), device, acc_dtype, prune, rtol, precision))
 
@@ -375,7 +391,7 @@ class LazyArray(DenseMethods):
         return self @ vectors
 
     def rmatvec(self, vectors: Array) -> Array:
-        """`self.mH @ vectors`."""
+        """The conjugate transpose times `vectors`, of shape (M,) or (..., M, E)."""
         return self.mH @ vectors
 
     matmat, rmatmat = matvec, rmatvec

@@ -99,12 +99,18 @@ def _operands(name: str, *operands: Any) -> list[Any]:
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> LazyArray:
-    """`if_true` where `condition` holds, else `if_false`. The branch not taken adds nothing to a gradient."""
+    """`if_true` where `condition` holds, else `if_false`. The branch not taken adds nothing to a gradient.
+
+    The three broadcast, and at least one must be a lazy array. So is the result.
+    """
     return LazyArray(terms.elementwise("where", *_operands("where", condition, if_true, if_false)))
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> LazyArray:  # noqa: A002
-    """`x`, raised to `min` and then lowered to `max`. Either may be None."""
+    """`x`, raised to `min` and then lowered to `max`. Either may be None.
+
+    The three broadcast, and at least one must be a lazy array. So is the result.
+    """
     return LazyArray(FUNCTIONS["clip"].build(*_operands("clip", x, min, max)))
 
 
@@ -124,7 +130,10 @@ def matern(d2: LazyArray, nu: float) -> LazyArray:
 
 def _described(function: Any, name: str) -> None:
     manual = FUNCTIONS[name].manual
-    function.__name__, function.__qualname__, function.__doc__ = name, name, f"{manual.call}: {manual.meaning}."
+    is_unary = len(manual.parameters) == 1
+    takes = "It takes a lazy array" if is_unary else "The operands broadcast, and at least one must be a lazy array"
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{manual.call}`: {manual.meaning}.\n\nElementwise and lazy. {takes}."
 
 
 def _unary(name: str) -> Callable[[LazyArray], LazyArray]:

@@ -186,17 +186,17 @@ def _listed(name: str, arrays: Sequence[Any]) -> list[Any]:
 
 
 def concat(arrays: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> LazyArray:
-    """Joins lazy and plain arrays along a trailing axis. Their batch and pair axes broadcast."""
+    """Joins lazy and plain arrays along the trailing `axis` (or `dim`). Their batch and pair axes broadcast."""
     return LazyArray(shapes.concat(_listed("concat", arrays), either_axis(axis, dim) or 0))
 
 
 def stack(arrays: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> LazyArray:
-    """Joins lazy and plain arrays along a new trailing axis. Their batch and pair axes broadcast."""
+    """Joins lazy and plain arrays along a new trailing `axis` (or `dim`). Their batch and pair axes broadcast."""
     return LazyArray(shapes.stack(_listed("stack", arrays), either_axis(axis, dim) or 0))
 
 
 def one_hot(labels: LazyArray, num_classes: int, *, dtype: Any = "int64") -> LazyArray:
-    """A new last axis that holds 1 at each label. A label out of range gives only zeros."""
+    """A new last axis of length `num_classes` that holds 1 at each label. A label out of range gives only zeros."""
     return LazyArray(shapes.one_hot(_unwrapped("one_hot", labels)[0], num_classes, dtype))
 
 
@@ -207,7 +207,11 @@ def take(source: Any, indices: Any, axis: int | None = None) -> Any:
 
 
 def take_along_axis(source: Any, indices: Any, axis: int = -1) -> Any:
-    """As in NumPy. Along a trailing axis it is lazy, and an index out of range gives NaN, or 0 among integers."""
+    """The values of `source` at `indices` along `axis`, as in NumPy.
+
+    Along a pair axis it is an array. Along a trailing axis it is lazy, and an index out of range gives NaN, or 0 among
+    integers.
+    """
     source, indices = _unwrapped("take_along_axis", source, indices)
     return wrap(indexing.take_along_axis(source, indices, axis))
 
@@ -222,7 +226,7 @@ def matmul(
     rtol: float | None = None,
     precision: Precision | None = None,
 ) -> Any:
-    """`left @ right`, with a choice of device, of accumulator, of pruning and of precision."""
+    """`left @ right`, of which at least one is a lazy array. The shapes and options are those of `LazyArray.matmul`."""
     left, right = _unwrapped("matmul", left, right)
     return wrap(matmul_with(left, right, device, acc_dtype, prune, rtol, precision))
 
@@ -237,18 +241,26 @@ def einsum(
     rtol: float | None = None,
     precision: Precision | None = None,
 ) -> Any:
-    """As in dense code: each axis has a letter, or lies under `...`. It is lazy if the output has both pair axes."""
+    """The contraction of lazy and plain `operands` by `subscripts`, as in dense code.
+
+    Each axis has a letter, or lies under `...`. The result is lazy if it keeps both pair axes, and otherwise an array.
+    The options mean what they do for `LazyArray.sum`.
+    """
     with Using(changed(prune, rtol, precision)):
         return wrap(contractions.einsum(subscripts, _unwrapped("einsum", *operands), Options(device, dtype, acc_dtype)))
 
 
 def solve(a: Any, b: Any) -> LazyArray:
-    """`inv(a) @ b` for each pair. `b` holds vectors if it has one trailing axis fewer than `a`, else matrices."""
+    """`inv(a) @ b` for each pair, where `a` has a matrix of up to 8 by 8 in its last two trailing axes.
+
+    `b` holds vectors if it has one trailing axis fewer than `a`, else matrices. A singular matrix gives infinities or
+    NaN. To solve with the matrix of all pairs, use `kf.linalg.solve`.
+    """
     return LazyArray(matrices.solve(*_unwrapped("solve", a, b)))
 
 
 def grad(function: LazyArray, variable: Any) -> LazyArray:
-    """The gradient of each pair's number in `variable`, whose trailing axes it gets.
+    """The lazy gradient in `variable` of `function`, which has no trailing axes. It gets those of `variable`.
 
     `variable` is a lazy array that the formula was built from, or a plain array that all pairs share.
     """

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Final
 
 import numpy as np
 
-from kernfold import _limits as limits
 from kernfold.formula.dtypes import COMPLEXES
-from kernfold.formula.node import COL, ROW, Shape
+from kernfold.formula.node import COL, ROW
 from kernfold.frameworks.numpy import NUMPY
-from kernfold.frameworks.place import Place
 from kernfold.lazy import indexing, operands, products, terms
 from kernfold.lazy.jobs import Options
-from kernfold.lazy.layout import joint_batch
 from kernfold.lazy.leaves import with_arrays
+from kernfold.lazy.linear_map import Change, LinearMap, batch_of
 from kernfold.lazy.nested import Nested
-from kernfold.lazy.operands import dtype_of as dtype_of
-from kernfold.lazy.operands import joint_dtype as joint_dtype
-from kernfold.lazy.operators import Composite, unwrap
+from kernfold.lazy.operands import dtype_of, joint_dtype
+from kernfold.lazy.operators import unwrap
 from kernfold.lazy.reduce import reduce as reduce_term
 from kernfold.lazy.selection import Positions, picked
 from kernfold.lazy.terms import Term
@@ -27,102 +24,21 @@ from kernfold.lazy.unnested import Steps, of_each, unnested
 from kernfold.lazy.values import check_dense_fits, dense
 
 Array = Any
-Change = Callable[[Array], Array]
 
 # Up to so many steps, a product is found by recursion, which is quicker.
 _SHALLOW: Final = 64
 
 
-def _joint_batch(parts: Sequence[Operator], doing: str) -> Shape:
-    if (batch := joint_batch(*(part.shape[:-2] for part in parts))) is None:
-        shapes = " and ".join(str(part.shape) for part in parts)
-        raise ValueError(f"Cannot {doing} operators of shapes {shapes}: batch axes must match or be 1.")
-    return batch
-
-
-class Operator(Composite):
+class Operator(LinearMap):
     """A matrix of shape (batch axes, M, N) that is applied without being stored.
 
-    `@` between lazy arrays makes one, as do `kf.linalg.diag`, `low_rank` and `block`. Operators add, subtract, scale
-    and multiply among themselves and with lazy arrays. `@` with a plain array applies one, differentiably.
+    `@` between lazy arrays makes one, as do `kf.linalg.diag`, `low_rank`, `block` and `from_function`. Operators add,
+    subtract, scale and multiply among themselves and with lazy arrays. `@` with a plain array applies one,
+    differentiably. A member that is marked "For solvers" checks no arguments, and programs have no need of it.
     """
-
-    shape: Shape
-    # None while it holds no array.
-    place: Place | None
-    dtype_name: str
-    # Whether applying it runs a function of the user's.
-    calls_back = False
-    # Set if it is spread over processes: a function from the shape of this one's block to a `linalg.points.Points`.
-    spread: Callable[[Shape], Any] | None = None
-    # How many matrices and factors one product applies, counting each use of a shared one.
-    _steps = 1
 
     # NumPy then leaves `array @ operator` to us.
     __array_ufunc__ = None
-
-    def _join(self, parts: Sequence[Operator], size: Shape, doing: str) -> None:
-        self.place, self._steps = None, 0
-        for part in parts:
-            self._steps += part._steps
-            self.place = terms.shared_place(self.place, part.place, parts[0].shape, part.shape)
-        if self._steps > limits.MOST_OPERATIONS:
-            raise ValueError(
-                f"Cannot {doing} these operators: one product would take {self._steps:,} steps, and the limit "
-                f"is {limits.MOST_OPERATIONS:,}. Store a shared part with .dense()."
-            )
-        self.calls_back = any(part.calls_back for part in parts)
-        self.spread = next((part.spread for part in parts if part.spread), None)
-        if self.spread and doing != "scale" and not all(part.spread or part.is_diagonal for part in parts):
-            raise TypeError(
-                f"Cannot {doing} a sharded array and a matrix of one rank, unless that is a kf.linalg.diag."
-            )
-        self.shape = (*_joint_batch(parts, doing), *size)
-        placed = [part for part in parts if part.place] or parts
-        self.dtype_name = joint_dtype(self.place or NUMPY, *(part.dtype_name for part in placed))
-
-    def apply(self, vectors: Array, device: object = None) -> Array:
-        """To an array of shape (batch axes, N, E) that is known to fit."""
-        raise NotImplementedError
-
-    def _applied(self, vectors: Array, device: object) -> Array:
-        return self.apply(vectors, device)
-
-    def transposed(self) -> Operator:
-        raise NotImplementedError
-
-    def conj(self) -> Operator:
-        """The complex conjugate."""
-        raise NotImplementedError
-
-    def mapped(self, change: Change) -> Operator:
-        """The same operator on other arrays, of the same shapes and dtypes."""
-        raise NotImplementedError
-
-    def own_diagonal(self, device: object) -> Array | None:
-        """That of a square operator, if it takes no product to find."""
-        return None
-
-    def own_columns(self, positions: np.ndarray, device: object) -> Array | None:
-        """Likewise, some of its columns."""
-        return None
-
-    def summands(self) -> Iterator[Operator]:
-        yield self
-
-    @property
-    def is_diagonal(self) -> bool:
-        return False
-
-    @property
-    def entries(self) -> int:
-        """How many of them one product visits, for one batch."""
-        return self.shape[-2] * self.shape[-1]
-
-    def arrays(self) -> list[Array]:
-        found: dict[int, Array] = {}
-        self.mapped(lambda array: found.setdefault(id(array), array))
-        return list(found.values())
 
     @property
     def dtype(self) -> Any:
@@ -131,6 +47,7 @@ class Operator(Composite):
 
     @property
     def ndim(self) -> int:
+        """The number of axes: 2, and the batch axes."""
         return len(self.shape)
 
     @property
@@ -145,11 +62,18 @@ class Operator(Composite):
         """The conjugate transpose."""
         return self.transposed().conj() if self.dtype_name in COMPLEXES else self.transposed()
 
+    def conj(self) -> Operator:
+        """The complex conjugate."""
+        raise NotImplementedError
+
     def __repr__(self) -> str:
         return f"Operator(shape={self.shape}, dtype={self.dtype_name}, {self.place or NUMPY})"
 
     def matmul(self, other: Any, *, device: object = None) -> Any:
-        """`self @ other`: an operator if `other` is lazy too, else an array."""
+        """`self @ other`: an operator if `other` is lazy too, else an array.
+
+        A plain `other` has the shape (N,) or (..., N, E). `device="cuda"` sends host arrays through the GPU.
+        """
         if isinstance(other := unwrap(other), Operator | Term):
             return Product(self, as_operator(other))
         vectors, (place, shape, _) = terms.as_array(other, self.place, self.dtype_name)
@@ -161,7 +85,7 @@ class Operator(Composite):
             )
         matrix = vectors[:, None] if len(shape) == 1 else vectors
         if len(shape) > 2:
-            _joint_batch([self, Stored(matrix)], "multiply")
+            batch_of([self, Stored(matrix)], "multiply")
         return self.apply(matrix, device)[..., 0] if len(shape) == 1 else self.apply(matrix, device)
 
     __matmul__ = matvec = matmat = matmul
@@ -179,7 +103,7 @@ class Operator(Composite):
     rmatmat = rmatvec
 
     def dense(self, *, device: object = None) -> Array:
-        """Every entry, as an ordinary array."""
+        """Every entry, as an ordinary array of shape (batch axes, M, N). It is the product with the identity."""
         if self.spread:
             raise TypeError("A sharded array cannot be stored. Reduce it, or multiply it by vectors.")
         check_dense_fits(place := self.place or NUMPY, self.shape, self.dtype_name)

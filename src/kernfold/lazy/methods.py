@@ -52,11 +52,11 @@ def _check_arguments(name: str, args: Sequence[Any], options: Mapping[str, Any])
         ) from None
 
 
-def _function(name: str) -> Callable[..., Any]:
+def _function(name: str, doc: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return override(name, (self, *args), kwargs)
 
-    method.__name__, method.__doc__ = name, f"As the `{name}` of a dense array."
+    method.__name__, method.__doc__ = name, doc
     return method
 
 
@@ -64,7 +64,7 @@ def _conversion(dtype: str) -> Callable[..., Any]:
     def method(self: DenseMethods) -> Any:
         return type(self)(terms.astype(self._term, dtype))
 
-    method.__doc__ = f"The values as {dtype}."
+    method.__doc__ = f"The values converted to {dtype}, as a lazy array."
     return method
 
 
@@ -119,50 +119,56 @@ class DenseMethods(Elementwise):
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
 
-    add = _function("add")
-    adjoint = _function("adjoint")
-    chunk = _function("chunk")
-    clamp_max = _function("clamp_max")
-    clamp_min = _function("clamp_min")
-    clone = contiguous = copy = _function("copy")
-    cross = _function("cross")
-    cumsum = _function("cumsum")
-    detach = _function("detach")
-    diag_embed = _function("diag_embed")
-    dim = _function("ndim")
-    div = _function("div")
-    dot = _function("dot")
-    eq = _function("eq")
-    expand = _function("expand")
-    expand_as = _function("expand_as")
-    gather = _function("gather")
-    ge = _function("ge")
-    gt = _function("gt")
-    is_complex = _function("is_complex")
-    le = _function("le")
-    log_softmax = _function("log_softmax")
-    lt = _function("lt")
-    masked_fill = _function("masked_fill")
-    mm = mv = bmm = _function("matmul")
-    movedim = _function("movedim")
-    mul = _function("mul")
-    nan_to_num = _function("nan_to_num")
-    ne = _function("ne")
-    neg = _function("neg")
-    numel = _function("numel")
-    roll = _function("roll")
-    slogdet = _function("slogdet")
-    split = _function("split")
-    std = _function("std")
-    sub = _function("sub")
-    t = _function("t")
-    take = _function("take")
-    topk = _function("topk")
-    tril = _function("tril")
-    triu = _function("triu")
-    unbind = _function("unbind")
-    unflatten = _function("unflatten")
-    var = _function("var")
+    add = _function("add", "`add(other, *, alpha=1)`: `self + alpha * other`.")
+    adjoint = _function("adjoint", "`adjoint()`: the same as `mH`.")
+    chunk = _function("chunk", "`chunk(chunks, dim=0)`: a tuple of up to `chunks` lazy slices along an axis.")
+    clamp_max = _function("clamp_max", "`clamp_max(max)`: the values, lowered to `max`.")
+    clamp_min = _function("clamp_min", "`clamp_min(min)`: the values, raised to `min`.")
+    clone = contiguous = copy = _function(
+        "copy", "The array itself, since a lazy array never changes. Its inputs are not copied."
+    )
+    cross = _function("cross", "`cross(other, *, axis=-1)`: the cross product along a trailing axis of length 3.")
+    cumsum = _function("cumsum", "`cumsum(axis)`: the running sums along a trailing axis.")
+    detach = _function("detach", "`detach()`: the same values, through which no derivative passes.")
+    diag_embed = _function("diag_embed", "`diag_embed()`: the last trailing axis as the diagonal of a matrix.")
+    dim = _function("ndim", "`dim()`: the number of axes.")
+    div = _function("div", "`div(other, *, rounding_mode=None)`: `self / other`, or `self // other` for 'floor'.")
+    dot = _function("dot", "`dot(other)`: `self @ other` for a plain vector or matrix.")
+    eq = _function("eq", "`eq(other)`: `self == other`.")
+    expand = _function("expand", "`expand(*sizes)`: as `broadcast_to`, where -1 keeps a length.")
+    expand_as = _function("expand_as", "`expand_as(other)`: the array broadcast to the shape of `other`.")
+    gather = _function("gather", "`gather(dim, index)`: `kf.take_along_axis(self, index, dim)`.")
+    ge = _function("ge", "`ge(other)`: `self >= other`.")
+    gt = _function("gt", "`gt(other)`: `self > other`.")
+    is_complex = _function("is_complex", "`is_complex()`: whether the dtype is complex.")
+    le = _function("le", "`le(other)`: `self <= other`.")
+    log_softmax = _function("log_softmax", "`log_softmax(dim, dtype=None)`: the log of `softmax`, on a trailing axis.")
+    lt = _function("lt", "`lt(other)`: `self < other`.")
+    masked_fill = _function("masked_fill", "`masked_fill(mask, value)`: `value` where `mask` holds, else these values.")
+    mm = mv = bmm = _function("matmul", "The same as `matmul`, under torch's other names for it.")
+    movedim = _function("movedim", "`movedim(source, destination)`: the same as `moveaxis`.")
+    mul = _function("mul", "`mul(other)`: `self * other`.")
+    nan_to_num = _function("nan_to_num", "`nan_to_num(nan=0, posinf=None, neginf=None)`: finite values in their place.")
+    ne = _function("ne", "`ne(other)`: `self != other`.")
+    neg = _function("neg", "`neg()`: `-self`.")
+    numel = _function("numel", "`numel()`: the number of values.")
+    roll = _function("roll", "`roll(shifts, dims)`: the values shifted round along one trailing axis.")
+    slogdet = _function("slogdet", "`slogdet()`: the lazy pair `(sign, logabsdet)` of `det`.")
+    split = _function("split", "`split(split_size, dim=0)`: a tuple of lazy slices, of one length or of those listed.")
+    std = _function("std", "`std(axis=None, *, keepdims=False, ddof=None)`: the root of `var`.")
+    sub = _function("sub", "`sub(other, *, alpha=1)`: `self - alpha * other`.")
+    t = _function("t", "`t()`: the transpose of an array with just the two pair axes.")
+    take = _function("take", "`take(indices, axis=None)`: `kf.take(self, indices, axis)`.")
+    topk = _function("topk", "`topk(k, dim=-1, largest=True, sorted=True)`: `kmax` or `kmin`, as `(values, indices)`.")
+    tril = _function("tril", "`tril(k=0)`: 0 above the diagonal `k` (or `diagonal`) of the last two axes.")
+    triu = _function("triu", "`triu(k=0)`: 0 below the diagonal `k` (or `diagonal`) of the last two axes.")
+    unbind = _function("unbind", "`unbind(dim=0)`: a tuple of the entries along an axis.")
+    unflatten = _function("unflatten", "`unflatten(dim, sizes)`: a batch or trailing axis split into several.")
+    var = _function(
+        "var",
+        "`var(axis=None, *, keepdims=False, ddof=None)`: the variance, in two passes. "
+        "`ddof` (or `correction`) defaults to 1 for tensors, and otherwise to 0.",
+    )
 
     bfloat16 = _conversion("bfloat16")
     bool = _conversion("bool")

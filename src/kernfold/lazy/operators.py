@@ -50,7 +50,10 @@ def _arithmetic(name: str, reflected: bool = False) -> _Binary:
 
 
 def _described(method: Any, name: str) -> Any:
-    method.__name__, method.__doc__ = name, f"{FUNCTIONS[name].manual.meaning}."
+    manual = FUNCTIONS[name].manual
+    first, *rest = manual.parameters
+    operands = f"`{first}` is this array" + "".join(f", and `{each}` is `other`, which broadcasts" for each in rest)
+    method.__name__, method.__doc__ = name, f"{manual.meaning}.\n\nElementwise and lazy. {operands}."
     return method
 
 

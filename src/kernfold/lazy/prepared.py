@@ -127,6 +127,9 @@ def prepare(
     `function` runs once for each set of shapes, dtypes and devices. It gets the numbers as lazy floats of shape (1, 1),
     and for the arrays stand-ins that only lazy operations take. It returns a lazy array that reads no other arrays, or
     for "logsumexp" perhaps that and weights.
+
+    `reduction` is a name other than "prod", which gives one result, or a list, which gives a tuple. `axis` is one pair
+    axis.
     """
     is_one = isinstance(reduction, str)
     names = (reduction,) if isinstance(reduction, str) else tuple(reduction)

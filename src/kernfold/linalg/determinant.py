@@ -34,6 +34,7 @@ class LogdetInfo(NamedTuple):
 
     @property
     def converged(self) -> bool:
+        """Whether `status` is "converged"."""
         return self.status == "converged"
 
 
@@ -131,8 +132,9 @@ def logdet(
 ) -> Any:
     """An estimate of `log det(K + diag(shift))`, which must be positive definite, and so of its derivatives.
 
-    Both are unbiased, and the same for the same `seed`. With `return_info=True`, `info.error` is the standard error of
-    the value, which falls with the root of the number of `probes`. The other options are those of `solve`.
+    `K` has the shape (..., N, N), and the result that of its batch axes. Value and derivatives are unbiased, and the
+    same for the same `seed`. With `return_info=True` it returns `(value, info)`, where `info.error` is the standard
+    error, which falls with the root of the number of `probes`. The other options are those of `solve`.
     """
     system = system_of("logdet", K, shift, device)
     chooser = chooser_for(precond, system, True)

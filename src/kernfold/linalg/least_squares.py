@@ -47,10 +47,11 @@ def lstsq(
     callback: Callable[[Progress], object] | None = None,
     device: object = None,
 ) -> Any:
-    """The `x` that minimises `|K x - b|^2 + sum(shift * |x|^2)`, for any lazy array or operator `K`.
+    """The `x` that minimises `|K x - b|^2 + sum(shift * |x|^2)`, for any lazy array or operator `K` (..., M, N).
 
-    With no shift and fewer rows than columns, it is the shortest exact solution. The options are those of `solve`, and
-    the tolerances and `info` are about the normal equations.
+    `b` has the shape (M,) or (..., M, E), and `x` has N in the place of M. With no shift and fewer rows than columns,
+    it is the shortest exact solution. The options are those of `solve`, and the tolerances and `info` are about the
+    normal equations.
     """
     operator = plain_operator(K)
     b = as_plain(b, operator.place, operator.dtype_name)[0]

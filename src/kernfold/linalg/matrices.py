@@ -8,8 +8,10 @@ from typing import Any
 
 from kernfold.formula.node import Shape
 from kernfold.lazy import shapes, terms
-from kernfold.lazy.linear import Array, Change, Diagonal, Operator, Product, Stored, as_operator, dtype_of, joint_dtype
+from kernfold.lazy.linear import Array, Diagonal, Operator, Product, Stored, as_operator
+from kernfold.lazy.linear_map import Change
 from kernfold.lazy.nested import Nested
+from kernfold.lazy.operands import dtype_of, joint_dtype
 from kernfold.lazy.unnested import Steps, of_each, unnested
 
 Apply = Callable[..., Array]

@@ -21,20 +21,29 @@ _REMEDIES: Final[dict[Status, str]] = {
 
 
 class Info(NamedTuple):
-    """`residual` is relative, computed afresh from the result, and has one entry for each column or eigenpair."""
+    """How a solve went: why it stopped, after how many steps, and the `rank` of its preconditioner.
+
+    `status` is "converged", "not finite", "not symmetric", "not positive definite", "stagnated" or "step limit".
+    `residual` is relative, computed afresh from the result, and has one entry for each column or eigenpair.
+    """
 
     status: Status
     steps: int
     residual: Any
-    rank: int = 0  # of the preconditioner
+    rank: int = 0
 
     @property
     def converged(self) -> bool:
+        """Whether `status` is "converged"."""
         return self.status == "converged"
 
 
 class Progress(NamedTuple):
-    """What a callback gets after each step. `residual` is the largest relative one, as the iteration tracks it."""
+    """What a callback gets after each `step`, which counts from 1.
+
+    `residual` is the largest relative one, as the iteration tracks it. `x` is the solution so far; for `eigsh` the
+    eigenvalues, and for `logdet` None.
+    """
 
     step: int
     residual: float

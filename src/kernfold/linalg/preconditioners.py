@@ -31,7 +31,10 @@ _NOISE: Final = 100
 
 
 class Preconditioner:
-    """An approximate inverse. `kf.linalg.preconditioner` builds one, to pass as `precond=` more than once."""
+    """An approximate inverse. `kf.linalg.preconditioner` builds one, to pass as `precond=` more than once.
+
+    `rank` is that of its low-rank part. It serves systems of the shape, dtype and device that it was built for.
+    """
 
     rank = 0
     is_spectral = False
@@ -42,10 +45,11 @@ class Preconditioner:
         return vectors
 
     def logdet(self) -> Any:
+        """The log-determinant of the matrix that it inverts, for each batch."""
         return 0.0
 
     def sample(self, system: System, rng: np.random.Generator, count: int) -> Array:
-        """Random columns whose covariance is the preconditioner."""
+        """For solvers: `count` random columns whose covariance is the preconditioner."""
         return system.signs(rng, (system.size, count))
 
 

@@ -163,12 +163,16 @@ def solve(
 ) -> Any:
     """The `x` with `(K + diag(shift)) x = b`, for a symmetric or Hermitian lazy array or operator `K`.
 
-    `b` has the shape (N,) or (..., N, E), and `shift` is a number or one for each point. `method` is "cg" for a
-    positive definite system, "minres" for any other, or "lstsq". Each column runs until its true residual is within
-    `max(rtol * |b|, atol)`. `rtol` defaults to the root of the dtype's epsilon, and `maxiter` to `max(1000, 10 N)`.
+    `b` has the shape (N,) or (..., N, E), and so has `x`, which is differentiable. `shift` is a number or one for each
+    point. `method` is "cg" for a positive definite system, "minres" for any other, or "lstsq". It starts from `x0`, or
+    from 0. Each column runs until its true residual is within `max(rtol * |b|, atol)`. `rtol` defaults to the root of
+    the dtype's epsilon, and `maxiter` to `max(1000, 10 N)`.
 
     `precond` is "auto", None, the rank to build, a `Preconditioner`, or an approximate inverse as a matrix or function.
     A failure raises `ConvergenceError`, unless `on_failure="report"`. `return_info=True` returns `(x, info)`.
+
+    `progress=True` shows a bar, and needs tqdm. `callback` gets a `Progress` after each step. `device="cuda"` sends the
+    products of host arrays through the GPU.
     """
     if method == "lstsq":
         # It is built on this function.
@@ -222,9 +226,9 @@ def solve(
 def preconditioner(
     K: Any, shift: Any = 0, rank: int | None = None, *, method: str = "cg", device: object = None
 ) -> Preconditioner:
-    """What `solve` would build for `K + diag(shift)`, to pass as `precond=` to several calls.
+    """What `solve` would build for `K + diag(shift)` and `method`, to pass as `precond=` to several calls.
 
-    It stays valid, if less apt, as the parameters of `K` change. By default the rank is chosen from the matrix.
+    It stays valid, if less apt, as the parameters of `K` change. By default the `rank` is chosen from the matrix.
     """
     if method not in METHODS:
         raise ValueError(f"Unknown method {method!r}. Choose 'cg' or 'minres'.")

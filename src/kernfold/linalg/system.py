@@ -12,7 +12,8 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
 from kernfold.lazy.inputs import as_plain
-from kernfold.lazy.linear import Array, Diagonal, Operator, as_operator, joint_dtype
+from kernfold.lazy.linear import Array, Diagonal, Operator, as_operator
+from kernfold.lazy.operands import joint_dtype
 from kernfold.linalg.points import Points
 
 Found = TypeVar("Found")

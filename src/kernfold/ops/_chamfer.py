@@ -20,9 +20,10 @@ def chamfer(
 ) -> Array:
     """The mean distance from a point of `x` (..., M, D) to its nearest in `y` (..., N, D), plus that from `y` to `x`.
 
-    It is differentiable, and has the shape of the batch axes. Labels from 0 add an axis, with an entry for each cloud;
-    while they are traced, `batch_size` must give its length. `metric` is "sqeuclidean", "euclidean", "manhattan" or
-    "cosine". `reduction="sum"` adds the distances up instead, and `directed` leaves out those from `y`.
+    It is differentiable, and has the shape of the batch axes. The labels `batch_x` (M,) and `batch_y` (N,) count from 0
+    and add an axis, with an entry for each cloud; while they are traced, `batch_size` must give its length. `metric` is
+    "sqeuclidean", "euclidean", "manhattan" or "cosine". `reduction="sum"` adds the distances up instead, and `directed`
+    leaves out those from `y`.
     """
     check_choice(metric, "metric", DISTANCES)
     check_choice(reduction, "reduction", ("mean", "sum"))

@@ -37,7 +37,8 @@ def kde(
     array with one for each cloud, "scott" or "silverman"; these two rules scale with the samples' spread. `weights`
     (..., N) need not add up to 1. The result is differentiable in all arrays.
 
-    With labels from 0, each cloud has a density of its own. While they are traced, `batch_size` must count the clouds.
+    With the labels `batch_x` (M,) and `batch_y` (N,), which count from 0, each cloud has a density of its own. While
+    they are traced, `batch_size` must count the clouds.
     """
     check_choice(kernel, "kernel", KERNELS)
     x, y = two_sets(x, y)

@@ -10,7 +10,7 @@ from kernfold.ops._metrics import DISTANCES, distances, ranking
 
 
 class Neighbours(NamedTuple):
-    """Both have the shape (..., M, k)."""
+    """What `knn` returns: the `distances` and the `indices` in `y`, best first. Both have the shape (..., M, k)."""
 
     distances: Array
     indices: Array
@@ -22,8 +22,9 @@ def knn(
     """For each point of `x` (..., M, D), its `k` nearest in `y` (..., N, D). The distances are differentiable.
 
     `metric` is "euclidean", "sqeuclidean", "manhattan", "cosine" or "inner_product", which gives the largest products.
-    The best come first, and ties go to the lowest index. With labels, only points with equal ones are neighbours.
-    Where there are fewer than `k`, the rest have the index -1 and an infinite distance (-inf for a product).
+    The best come first, and ties go to the lowest index. With the labels `batch_x` (M,) and `batch_y` (N,), only points
+    with equal ones are neighbours. Where there are fewer than `k`, the rest have the index -1 and an infinite distance
+    (-inf for a product).
     """
     check_choice(metric, "metric", (*DISTANCES, "inner_product"))
     k = whole_number(k, "k")

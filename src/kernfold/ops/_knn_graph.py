@@ -22,6 +22,7 @@ def knn_graph(
 
     Row 0 holds the neighbours and row 1 the points, or the reverse for `flow="target_to_source"`. Edges are sorted by
     point, and then nearest first. With `loop`, a point is its own first neighbour. `metric` is as in `knn`.
+    With the labels `batch` (N,), edges join only points with equal ones.
     """
     check_choice(flow, "flow", FLOWS)
     x = detached(one_set(x))

@@ -40,7 +40,7 @@ def radius_graph(
 ) -> Any:
     """PyTorch Geometric's `edge_index` (2, E), with an edge to each point of `x` (N, D) from those at most `r` away.
 
-    A point keeps its `max_num_neighbors` nearest, or all for None. `loop` and `flow` are as in `knn_graph`.
+    A point keeps its `max_num_neighbors` nearest, or all for None. `batch`, `loop` and `flow` are as in `knn_graph`.
 
     `cell` and `pbc` are as in `kf.pairs.within`, and each image in range is an edge. `return_shifts` adds a second
     result (E, D), differentiable in the cell: an edge's vector is `x[edge_index[0]] + shifts - x[edge_index[1]]`.

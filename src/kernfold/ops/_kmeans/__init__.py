@@ -59,6 +59,7 @@ def kmeans(
     axes, or after `max_iter` steps. An empty cluster moves to the point that is furthest from any centre.
 
     Each entry of the batch axes is clustered apart, and so is each cloud of the labels `batch`, which count from 0.
+    `weights` has the shape (..., N). `seed` draws the starts, and `progress=True` shows a bar, which needs tqdm.
     """
     x, k, tol = detached(points(x, "x")), whole_number(k, "k"), nonnegative(tol, "tol")
     n_init, max_iter = whole_number(n_init, "n_init"), whole_number(max_iter, "max_iter", 0)

@@ -11,9 +11,10 @@ from kernfold.ops._kmeans.steps import Steps
 
 
 class Clustering(NamedTuple):
-    """`labels` name each point's nearest of the `centres`, and `inertia` adds up the weighted squared distances.
+    """What `kmeans` returns: the `centres` (..., k, D), and in `labels` (..., N) each point's nearest.
 
-    `steps` and `converged` are Python's for one cloud, and NumPy arrays for several.
+    `inertia` adds up the weighted squared distances. `steps` and `converged` are an int and a bool for one cloud, and
+    NumPy arrays for several.
     """
 
     centres: Array

@@ -27,8 +27,12 @@ def _positive(name: str, given: Any) -> float:
 class AEV(torch.nn.Module):
     """The atomic environment vectors of an ANI potential: for each atom, its radial terms and then its angular ones.
 
-    Lengths are in the unit of the coordinates, and `angles` in radians. It has no parameters or buffers, and follows
-    the dtype and device of the coordinates.
+    Neighbours within `radial_cutoff` give a Gaussian of the distance for each of `radial_shifts`, with the factor
+    `radial_eta` in its exponent. Pairs of neighbours within `angular_cutoff` give a term for each of `angular_shifts`
+    and each of `angles`, whose sharpness `angular_eta` and `zeta` set. `ani1x` and `ani2x` have the published values.
+
+    Lengths are in the unit of the coordinates, and `angles` in radians. `out_features` is the sum of `radial_features`
+    and `angular_features`. It has no parameters or buffers, and follows the dtype and device of the coordinates.
     """
 
     def __init__(
@@ -102,10 +106,11 @@ class AEV(torch.nn.Module):
         cell: torch.Tensor | None = None,
         pbc: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`species` (molecules, atoms) counts from 0, with -1 for padding. `coordinates` is (molecules, atoms, 3).
+        """The vectors, of shape (molecules, atoms, `out_features`). They are differentiable in coordinates and cell.
 
-        The rows of `cell` are its vectors, and `pbc` says which are periodic; by default all. Either may have a first
-        axis for the molecules.
+        `species` (molecules, atoms) counts from 0, with -1 for padding. `coordinates` is (molecules, atoms, 3). The
+        rows of `cell` are its vectors, and `pbc` says which are periodic; by default all. Either may have a first axis
+        for the molecules.
         """
         spelled = self._spelled()
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
@@ -119,4 +124,5 @@ class AEV(torch.nn.Module):
         return found
 
     def extra_repr(self) -> str:
+        """The sizes that torch shows when it prints the module."""
         return f"num_species={self.num_species}, out_features={self.out_features}"
