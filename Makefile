@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-full lint fuzz sanitize platforms bench bench-aev bench-keops bench-pairs bench-pruning bench-solves
+.PHONY: demo docs test test-full lint fuzz sanitize platforms bench bench-aev bench-keops bench-pairs bench-pruning bench-solves
 .PHONY: bench-cores bench-frameworks bench-inline bench-ops bench-distributed bench-r
 
 # Each job has its own environment, made on first use and again when the dependencies change.
@@ -9,7 +9,7 @@ PYTHON ?= python3
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet --editable '.[$*]'
-	$(if $(filter demo fuzz,$*),,.venv-$*/bin/python -m pip install --quiet --no-deps torchani==2.9.0)
+	$(if $(filter demo docs fuzz,$*),,.venv-$*/bin/python -m pip install --quiet --no-deps torchani==2.9.0)
 	touch $@
 
 demo: .venv-demo/ready
@@ -37,6 +37,10 @@ lint: .venv-test/ready
 	.venv-test/bin/mypy
 	.venv-test/bin/mypy --platform win32 --cache-dir .mypy_cache/win32
 	.venv-test/bin/lint-imports
+
+# The variable keeps the theme from advertising its successor.
+docs: .venv-docs/ready
+	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs build --strict $(ARGS)
 
 # Ten minutes for each harness. ARGS go to libFuzzer, as in ARGS=-max_total_time=60.
 fuzz: $(addprefix fuzz-,formulas stored)
