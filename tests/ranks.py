@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from interpreter import run_python
 
 import kernfold as kf
 
@@ -83,6 +84,19 @@ class Group(AbstractContextManager):
             process.kill()
             process.join()
             self._folder.cleanup()
+
+
+def torchrun(script, folder):
+    """What the text `script` prints on two ranks, or on one with a GPU. It must free its group."""
+    # A group that lives on aborts the process at its exit, but only now and then.
+    before, end, after = script.partition("dist.destroy_process_group()")
+    assert end
+    checked = f"import weakref; ended = weakref.ref(dist.group.WORLD); {end}; assert ended() is None"
+    (path := folder / "script.py").write_text(before + checked + after, "utf-8")
+    count = 1 if torch.cuda.is_available() else 2
+    arguments = ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}", str(path)]
+    code = f"import sys; from torch.distributed.run import main; sys.argv = {arguments!r}; main()"
+    return run_python(code, **{"GLOO_SOCKET_IFNAME": LOOPBACK} if LOOPBACK else {}).stdout
 
 
 def own(tensor, lengths, axis=0):

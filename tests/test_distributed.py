@@ -1,7 +1,6 @@
 """Reductions over shards. Each check runs on every rank, which compares its share with dense code on all points."""
 
 import os
-import sys
 import time
 import weakref
 from pathlib import Path
@@ -9,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import LOOPBACK, Group, own, summed
-from support import INF, NAN, assert_close, assert_within_contract, dense_sqdist, exact, lazy_sqdist, random, run_python
+from ranks import Group, own, summed, torchrun
+from support import INF, NAN, assert_close, assert_within_contract, dense_sqdist, exact, lazy_sqdist, random
 
 import kernfold as kf
 from kernfold.distributed import _ranks, sharded
@@ -68,6 +67,7 @@ def reductions(device, m, n):
     x, y = points(device, m, n, (2,))
     D, dense = sharded(lazy_sqdist(own(x, m, 1), own(y, n, 1))), dense_sqdist(x, y)
     assert D.global_shape == dense.shape and D.offsets == (sum(m[: dist.get_rank()]), sum(n[: dist.get_rank()]))
+    assert repr(D).startswith(f"ShardedArray({D.shape} of {tuple(dense.shape)}")
     for axis, kept in ((2, m), (1, n)):
         names = ["sum", "mean", "prod", "logsumexp", "min", "max", "argmin", "argmax"]
         for name, got in zip(names, D.reduce(names, axis), strict=True):
@@ -436,18 +436,6 @@ def test_without_a_group():
         sharded(kf.rows(torch.ones(2)))
 
 
-@pytest.mark.parametrize("script", ["examples/distributed_regression.py", "docs/distributed.md"])
-def test_the_example_and_the_manual_under_torchrun(script, tmp_path):
-    path = Path(__file__).parent.parent / script
-    text = path.read_text()
-    if path.suffix == ".md":
-        text = "\n".join([*(block.split("```")[0] for block in text.split("```python\n")[1:]), "print(K)"])
-    # A group that lives on aborts the process at its exit, but only now and then.
-    before, end, after = text.partition("dist.destroy_process_group()")
-    checked = f"import weakref; ended = weakref.ref(dist.group.WORLD); {end}; assert ended() is None"
-    (path := tmp_path / "script.py").write_text(before + checked + after)
-    count = 1 if torch.cuda.is_available() else 2
-    arguments = ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}", str(path)]
-    code = f"import sys; from torch.distributed.run import main; sys.argv = {arguments!r}; main()"
-    done = run_python(code, **{"GLOO_SOCKET_IFNAME": LOOPBACK} if sys.platform != "win32" else {})
-    assert ("ShardedArray((1000, 1000) of" if script.endswith(".md") else "bandwidth") in done.stdout
+def test_the_example_under_torchrun(tmp_path):
+    script = Path(__file__).parent.parent / "examples" / "distributed_regression.py"
+    assert "bandwidth" in torchrun(script.read_text(), tmp_path)

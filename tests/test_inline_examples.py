@@ -1,7 +1,6 @@
 """The examples of hand-written kernels. They are compiled anywhere, and run on a GPU."""
 
 import importlib
-import re
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +27,6 @@ def example(monkeypatch):
 def test_each_compiles_and_checks_itself_on_a_gpu(name):
     done = run_python(f"import runpy; runpy.run_path({str(ROOT / 'examples' / name)!r} + '.py', run_name='__main__')")
     assert ("torch's" if torch.cuda.is_available() else "Compiled") in done.stdout
-
-
-def test_the_code_in_the_manual_runs(gpu, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "inline.md").read_text(), re.DOTALL)
-    (tmp_path / "manual.py").write_text("\n".join(blocks))
-    assert blocks
-    run_python(f"import runpy; runpy.run_path({str(tmp_path / 'manual.py')!r})")
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
