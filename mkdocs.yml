@@ -40,13 +40,14 @@ plugins:
           options:
             extensions: [tools/manual/reference.py]
             docstring_style: null
-            filters: ["!^_"]
+            filters: ["!^_", "^__(call|getitem|matmul)__$"]
             inherited_members: true
             separate_signature: true
             line_length: 88
             show_bases: false
             show_if_no_docstring: true
             show_attribute_values: false
+            show_labels: false
             show_root_toc_entry: false
             show_source: false
 
@@ -57,7 +58,7 @@ nav:
       - keops.md
   - Guide:
       - interface.md
-      - operations.md
+      - Elementwise operations: operations.md
       - values.md
       - types.md
       - derivatives.md

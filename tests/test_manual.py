@@ -184,7 +184,9 @@ def public_names():
             yield f"{module.__name__}.{name}", value
             for base in value.__mro__ if inspect.isclass(value) else ():
                 members = vars(base) if base.__module__.startswith("kernfold") else ()
-                yield from ((f"{module.__name__}.{name}.{m}", getattr(value, m)) for m in members if m[0] != "_")
+                for member in members:
+                    if member[0] != "_" or member in ("__call__", "__getitem__", "__matmul__"):
+                        yield f"{module.__name__}.{name}.{member}", getattr(value, member)
 
 
 def check_reference(site):

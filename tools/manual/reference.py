@@ -8,11 +8,10 @@ import griffe
 MODULES = ["", ".pairs", ".linalg", ".ops", ".ops.aev", ".inline", ".distributed", ".torch", ".keops"]
 
 
-def _function(name: str, function: object, is_method: bool) -> griffe.Function:
+def _function(name: str, function: object) -> griffe.Function:
     parameters = [
         griffe.Parameter(
-            # Some functions are methods under another name.
-            "x" if each.name == "self" and not is_method else each.name,
+            each.name,
             kind=griffe.ParameterKind[each.kind.name.lower()],
             default=None if each.default is each.empty else repr(each.default),
         )
@@ -28,7 +27,7 @@ def _complete(parent: griffe.Module | griffe.Class, live: object, names: list[st
     for name in names:
         value, known = getattr(live, name, None), parent.all_members.get(name)
         if inspect.isfunction(value) and (known is None or known.is_attribute or not known.docstring):
-            parent.set_member(name, _function(name, value, parent.is_class))
+            parent.set_member(name, _function(name, value))
         elif inspect.isclass(value) and known is not None and known.is_class:
             own = [each for each in dir(value) if each[0] != "_" and _is_ours(getattr(value, each))]
             _complete(known.final_target if known.is_alias else known, value, own)
