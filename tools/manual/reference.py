@@ -29,7 +29,7 @@ def _complete(parent: griffe.Module | griffe.Class, live: object, names: list[st
         if inspect.isfunction(value) and (known is None or known.is_attribute or not known.docstring):
             parent.set_member(name, _function(name, value))
         elif inspect.isclass(value) and known is not None and known.is_class:
-            own = [each for each in dir(value) if each[0] != "_" and _is_ours(getattr(value, each))]
+            own = [each for each in dir(value) if _is_ours(getattr(value, each, None))]
             _complete(known.final_target if known.is_alias else known, value, own)
 
 
