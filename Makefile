@@ -15,6 +15,13 @@ PYTHON ?= python3
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/colour_density.py $(ARGS)
 
+# It redraws the pictures of docs/gallery.md.
+.PHONY: gallery
+gallery: $(patsubst docs/pictures/%.webp,gallery-%,$(filter-out docs/pictures/speed.%,$(wildcard docs/pictures/*.webp)))
+
+gallery-%: .venv-test/ready
+	.venv-test/bin/python examples/$*.py --output docs/pictures/$*.webp $(ARGS)
+
 # Hundreds of tests start an interpreter, which may not be allowed to write bytecode.
 test: .venv-test/ready
 	.venv-test/bin/python -m compileall -q src tests
