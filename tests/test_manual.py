@@ -154,6 +154,14 @@ def test_the_added_op_and_reduction_serve_where_the_page_does_not_go(tmp_path):
     run_python(code, **source_for(read("docs/architecture.md"), tmp_path))
 
 
+def test_the_files_that_it_names_exist():
+    pattern = r"`((?:[\w.]+/)+(?:\w+\.(?:py|sh|json|txt|yml))?)`"
+    named = {path for page in PAGES for path in re.findall(pattern, read(page))}
+    assert {"schedule/nest.py", "tests/portable/"} <= named
+    sources = (path for path in named if not path.startswith(("build/", ".platforms/")))
+    assert [path for path in sources if not any((at / path).exists() for at in (ROOT, ROOT / "src/kernfold"))] == []
+
+
 def build(root, *options):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", *options]
     return subprocess.run(command, cwd=root, capture_output=True, text=True, check=False, timeout=600)
