@@ -91,11 +91,6 @@ def chosen_tool():
     return os.environ["SANITIZER_TOOL"]
 
 
-def counts_repeats():
-    """XLA goes on to read the results of a call that failed, which initcheck reports."""
-    return chosen_tool() != "initcheck" or "test_jax.py" not in os.environ.get("PYTEST_CURRENT_TEST", "")
-
-
 def pytest_collection_modifyitems(items):
     left_out = re.compile("|".join(name for name, tools in LEFT_OUT.items() if chosen_tool() in tools))
     items[:] = [
@@ -115,7 +110,7 @@ def pytest_sessionstart():
         problem, extent = launch.problem, launch.extent
         width = max([leaf.size for leaf in problem.leaves] + [math.prod(result.shape) for result in problem.results])
         work = width * math.prod(extent.batch) * (extent.pairs or extent.rows * extent.cols)
-        _calls[problem, extent] += math.inf if work > most else counts_repeats()
+        _calls[problem, extent] += 1 if work <= most else math.inf
         if _calls[problem, extent] > MOST_REPEATS:
             raise RuntimeError("cut short")
         return run(launch, *args)
