@@ -274,12 +274,6 @@ def test_the_gpu_gaussian_is_tiled_and_uses_the_fast_exponential(launches):
     assert hot_loop.count("ex2.approx") > 4 and " / " not in hot_loop and "div." not in hot_loop
 
 
-def test_only_a_gaussian_with_no_other_use_for_its_differences_is_prescaled(launches):
-    forward, *backward = _reduce("sum", launches, grad=True)
-    assert _schedule(forward, H100, 10**5, 10**5).prescaled
-    assert not any(body_of(launch.problem).near_origin for launch in backward)
-
-
 @pytest.mark.parametrize(("rows", "cols"), [(512, 10**7), (10_240, 10_240), (1, 10**7)])
 def test_few_rows_fill_the_machine(rows, cols, launches):
     (launch,) = _reduce("sum", launches)

@@ -49,35 +49,6 @@ def test_values_and_gradients(width, columns, shrink, forced, device):
     assert_same_derivatives(lazy.softmax(1) @ v, dense.softmax(1) @ exact(v), [x, y, v])
 
 
-def _gaussian_terms(offset, prescaled, monkeypatch, device):
-    """One term for each row, on the schedule for the most rows, and its error as a share of the contract's bound."""
-
-    def forced_plan(problem, extent, machine):
-        schedule = next(gpu_schedules(body_of(problem)))
-        assert schedule.prescaled
-        blocks = -(-extent.rows // schedule.rows_per_task)
-        plan = choose_plan(problem, extent, machine)
-        return plan._replace(schedule=replace(schedule, prescaled=prescaled), row_blocks=blocks, splits=1, span=BLOCK)
-
-    x, y = (offset + 2 * points for points in clouds(100_000, BLOCK, dtype=torch.float32, device=device))
-    first = torch.eye(BLOCK, 1, device=device)
-    with monkeypatch.context() as patch:
-        patch.setattr(launch, "choose_plan", forced_plan)
-        launch_for.cache_clear()
-        got = (-lazy_sqdist(x, y) / 2).exp() @ first
-    launch_for.cache_clear()
-    exponent = dense_sqdist(x, y[:1]) / 2
-    bound = 16 * torch.finfo(torch.float32).eps * (1 + exponent)
-    return got, float(((exact(got) * exponent.exp() - 1).abs() / bound).max())
-
-
-@pytest.mark.parametrize(("offset", "is_near"), [(0, True), (0.7, True), (1.2, False), (1e4, False)])
-def test_rows_are_prescaled_near_the_origin_alone(offset, is_near, gpu, monkeypatch):
-    (got, share), (plain, _) = (_gaussian_terms(offset, each, monkeypatch, gpu) for each in (True, False))
-    assert torch.equal(got, plain) != is_near
-    assert share < 0.3
-
-
 @pytest.mark.parametrize("k", [3, 40, 140])
 def test_nearest_neighbours_with_ties(k, forced, device):
     x, y = ((16 * points).round() for points in clouds(ROWS, COLS, dtype=torch.float32, device=device))

@@ -49,7 +49,7 @@ def long_tasks(monkeypatch):
     launch_for.cache_clear()
 
 
-@pytest.mark.parametrize(("splits", "prescaled"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("splits", "prescaled"), [(1, 0), (2, 0), (2, 1), (2, 2)])
 @pytest.mark.parametrize("name", POTENTIALS)
 def test_it_keeps_the_contract(name, splits, prescaled, dtype, device, long_tasks, launches):
     long_tasks(splits, prescaled)
@@ -59,20 +59,6 @@ def test_it_keeps_the_contract(name, splits, prescaled, dtype, device, long_task
     assert launches[0].plan.schedule.unshifted
     tolerance = 16 * torch.finfo(dtype).eps
     torch.testing.assert_close(exact(got), want, rtol=tolerance, atol=tolerance, equal_nan=True)
-
-
-@pytest.mark.parametrize("potential", [False, True])
-@pytest.mark.parametrize(("offset", "is_near"), [(0, True), (0.7, True), (1.5, False), (1e4, False)])
-def test_rows_are_prescaled_near_the_origin_alone(offset, is_near, potential, device, long_tasks):
-    x, y = (offset + each for each in clouds(M, N, dtype=torch.float32, device=device))
-    g, results = potential * (random(N) - 8).to(device, torch.float32), []
-    for prescaled in (True, False):
-        long_tasks(1, prescaled)
-        d2 = lazy_sqdist(x, y)
-        results.append((kf.cols(g) - d2 / 0.9 if potential else -d2 / 0.9).logsumexp(1))
-    assert torch.equal(*results) != is_near
-    want, tolerance = (exact(g) - dense_sqdist(x, y) / 0.9).logsumexp(1), 4 * torch.finfo(torch.float32).eps
-    torch.testing.assert_close(exact(results[0]), want, rtol=tolerance, atol=tolerance)
 
 
 def test_large_calls_take_it_unless_they_have_a_gradient(launches):

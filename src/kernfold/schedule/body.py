@@ -16,7 +16,7 @@ from kernfold.formula.loops import Nest, executions, nest_executions
 from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node, apply
 from kernfold.formula.octaves import exponential
 from kernfold.formula.ops import OPS
-from kernfold.formula.prescaled import prescaled
+from kernfold.formula.prescaled import Prescaled, prescaled
 from kernfold.formula.scalars import result_nest, scalarise
 from kernfold.problem.matrix_form import NARROWEST
 from kernfold.problem.problem import Problem
@@ -131,14 +131,19 @@ def _column_work(nodes: Sequence[Node], roots: Sequence[Node]) -> ColumnWork:
     return ColumnWork([node for node in nodes if node.depends == COL], _read_by_pairs(nodes, roots, COL))
 
 
-class NearOrigin(NamedTuple):
+class Centred(NamedTuple):
     """Formulas that may run instead of others, if `conditions` hold on all rows. See `formula.prescaled`."""
 
-    more_per_row: list[Node]
     conditions: list[Node]
     columns: ColumnWork
     per_pair: list[Node]
     roots: list[Node]
+
+    @staticmethod
+    def of(form: Prescaled) -> Centred:
+        nodes = graph.walk(form.roots)
+        per_pair = [node for node in nodes if node.depends == PAIR]
+        return Centred(form.conditions, _column_work(nodes, form.roots), per_pair, form.roots)
 
     def arranged_as(self, inputs: Inputs) -> Inputs:
         roots = iter(self.roots)
@@ -174,7 +179,7 @@ class Body:
     def with_loops(self, nests: list[Nest], fast: Inputs, exact: Inputs) -> Body:
         """The same arithmetic, as `formula.rolling` has arranged it."""
         body = copy.copy(self)
-        body.nests, body.fast, body.exact, body.near_origin, body.unshifted = nests, fast, exact, None, None
+        body.nests, body.fast, body.exact, body.centred, body.unshifted = nests, fast, exact, [], None
         body._sort_nodes()
         return body
 
@@ -201,26 +206,12 @@ class Body:
         return any(node.size >= NARROWEST and node.depends for node in nodes)
 
     @cached_property
-    def near_origin(self) -> NearOrigin | None:
-        """For the fast form of sums, or for the `unshifted` term."""
+    def centred(self) -> list[Centred]:
+        """For the fast form of sums, or for the `unshifted` term. The cheapest comes last."""
         only_adds = all(isinstance(reduction, Sum) for reduction in self.reductions)
         if self.has_loops or self.is_long or not (only_adds or self.unshifted):
-            return None
-        if (rewritten := prescaled([self.unshifted] if self.unshifted else flat(self.fast))) is None:
-            return None
-        known = set(self.per_row)
-        nodes = graph.walk([*rewritten.roots, *rewritten.conditions])
-        columns = _column_work(nodes, rewritten.roots)
-        # Both forms use one tile.
-        if Counter(node.dtype for node in columns.values) != Counter(node.dtype for node in self.columns.values):
-            return None
-        return NearOrigin(
-            [node for node in nodes if not node.depends & COL and node not in known],
-            rewritten.conditions,
-            columns,
-            [node for node in nodes if node.depends == PAIR],
-            rewritten.roots,
-        )
+            return []
+        return [*map(Centred.of, prescaled([self.unshifted] if self.unshifted else flat(self.fast)))]
 
     @cached_property
     def unshifted(self) -> Node | None:

@@ -26,7 +26,7 @@ def _copied(body: list[Statement], copies: Sequence[int], lanes: int, private: f
             for group in [[copy] for copy in copies] if apart else [copies]:
                 inner = list(_copied(statement.body, group, lanes, own))
                 yield When(of(statement.condition, group[0]), inner, statement.is_segment, statement.is_rare)
-        elif statement.op in ("on_all_rows", "on_any_row"):
+        elif statement.op in ("on_all_rows", "on_any_row", "middle_on_rows"):
             yield Do(statement.op, tuple(of(statement.args[0], copy) for copy in copies), statement.result)
         else:
             op, args, result, attr = statement.op, statement.args, statement.result, statement.attr

@@ -375,6 +375,10 @@ class Builder:
         """Whether `condition` holds for the whole task. It is a barrier too."""
         return self.define("on_all_rows", (condition,), BOOL, varying=False)
 
+    def middle_on_rows(self, value: Value) -> Value:
+        """Halfway between the lowest and the highest float in the whole task, NaN aside. It is a barrier too."""
+        return self.define("middle_on_rows", (value,), value.dtype, varying=False)
+
     def on_any_row(self, condition: Value) -> Value:
         """Whether `condition` holds anywhere in the task, which on a GPU must be one warp."""
         return self.define("on_any_row", (condition,), BOOL, varying=False) if condition.ref.varying else condition

@@ -15,7 +15,7 @@ from kernfold.schedule.accumulators.base import Accumulator, Chunk
 from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator
 from kernfold.schedule.blockable import Blockable, blockable
 from kernfold.schedule.blocks import BlockedColumns
-from kernfold.schedule.body import Inputs, NearOrigin, body_of
+from kernfold.schedule.body import Centred, Inputs, body_of
 from kernfold.schedule.compensated import CompensatedSum
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.interleave import interleave
@@ -90,21 +90,23 @@ class Folding:
 
     def visit_columns(self) -> None:
         task, body, b = self.task, self._body, self.task.builder
-        kind = StagedColumns if task.schedule.tile else DirectColumns
-        self._columns = kind(task, body, self._evaluator, self._row_values)
+        forms = body.centred[: task.schedule.prescaled][::-1]
+        given = task, body, self._evaluator, self._row_values
+        works = [body.columns, *(form.columns for form in forms)]
+        self._columns = StagedColumns(*given, works) if task.schedule.tile else DirectColumns(*given)
         may_be_fast = None if body.may_be_fast is None else self._row_values[body.may_be_fast]
-        near = body.near_origin if task.schedule.prescaled else None
         if self._blocks:
             self._visit_blocks(self._blocks, may_be_fast)
             return
+        choice = self._first_that_holds(forms, may_be_fast)
         if task.schedule.unshifted:
-            task.start = self._visit_unshifted(may_be_fast, near)
-        elif near:
-            is_near = self._is_near(near, may_be_fast)
-            with b.when(is_near):
-                self._columns.work = near.columns
-                self._visit_tiles(near.per_pair, near.arranged_as(body.fast), None)
-            with b.when(~is_near):
+            task.start = self._visit_unshifted(may_be_fast, forms, choice)
+        elif forms:
+            for number, form in enumerate(forms):
+                with b.when(choice.equals(number)):
+                    self._columns.work = form.columns
+                    self._visit_tiles(form.per_pair, form.arranged_as(body.fast), None)
+            with b.when(choice.equals(len(forms))):
                 self._columns.work = body.columns
                 self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)
             return
@@ -121,23 +123,30 @@ class Folding:
                     self._absorb(column, b.const(0, INT32), 1, self._body.exact_per_pair, self._body.exact)
                     self._settle()
 
-    def _is_near(self, near: NearOrigin, may_be_fast: Value | None) -> Value:
-        self._evaluator.evaluate(near.more_per_row, [Scope(self._row_values)])
-        conditions = [self._row_values[each] for each in near.conditions]
-        return self.task.builder.on_all_rows(reduce(Value.__and__, filter(None, [may_be_fast, *conditions])))
+    def _first_that_holds(self, forms: Sequence[Centred], may_be_fast: Value | None) -> Value:
+        """Its number among the forms, or else their count. It also evaluates what they need of each row."""
+        b, known = self.task.builder, self._row_values
+        roots = [root for form in forms for root in (*form.roots, *form.conditions)]
+        nodes = [node for node in graph.walk(roots, lambda node: node not in known) if not node.depends & COL]
+        for leaf in (node for node in nodes if node.op == "middle"):
+            known[leaf] = b.middle_on_rows(known[leaf.attr])
+        self._evaluator.evaluate([node for node in nodes if node not in known], [Scope(known)])
+        choice = b.const(len(forms), INT32)
+        for number, form in reversed([*enumerate(forms)]):
+            holds = reduce(Value.__and__, filter(None, [may_be_fast, *(known[each] for each in form.conditions)]))
+            choice = b.on_all_rows(holds).where(number, choice)
+        return choice
 
-    def _visit_unshifted(self, may_be_fast: Value | None, near: NearOrigin | None) -> Value:
+    def _visit_unshifted(self, may_be_fast: Value | None, forms: Sequence[Centred], choice: Value) -> Value:
         """Returns the first column that is left."""
         task, b, term, (accumulator,) = self.task, self.task.builder, self._body.unshifted, self.accumulators
         assert term and isinstance(accumulator, LogSumExpAccumulator)
         accepted, reached = Cell(b.const(0, term.dtype)), Cell(task.start, varying=False)
         stop = task.stop if may_be_fast is None else may_be_fast.where(task.stop, 0)
-        if near:
-            is_near = self._is_near(near, may_be_fast)
-            self._columns.work = near.columns
-            self._sum_while_safe(near.roots[0], is_near.where(stop, 0), accepted, reached)
-            self._columns.work, stop = self._body.columns, is_near.where(b.const(0, INT64), stop)
-        self._sum_while_safe(term, stop, accepted, reached)
+        versions = [*((form.columns, form.roots[0]) for form in forms), (self._body.columns, term)]
+        for number, (work, own) in enumerate(versions):
+            self._columns.work = work
+            self._sum_while_safe(own, choice.equals(number).where(stop, 0) if forms else stop, accepted, reached)
         accumulator.start_from(accepted.get())
         return reached.get()
 

@@ -1,8 +1,10 @@
 """How a task gets the values of a column: straight from the operands, or from a tile in shared memory."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from functools import reduce
+from typing import NamedTuple
 
 from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE
 from kernfold.formula.node import Node
@@ -18,7 +20,6 @@ class DirectColumns:
 
     def __init__(self, task: Task, body: Body, evaluator: Evaluator, row_values: dict[Node, Value]) -> None:
         self._task, self._body, self._evaluator, self._row_values = task, body, evaluator, row_values
-        # It may be exchanged for work with values of the same dtypes.
         self.work = body.columns
 
     def prepare(self, first: Value) -> None:
@@ -31,6 +32,28 @@ class DirectColumns:
         return scope
 
 
+class _Place(NamedTuple):
+    """Of a value in the tile of that dtype: where the first column has it, and the step to the next column's."""
+
+    dtype: str
+    offset: int
+    pitch: int
+
+
+def _places(work: ColumnWork, length: int) -> tuple[dict[Node, _Place], Counter[str]]:
+    """With the size of each tile. The values of a column fill whole loads, and one or two that are over lie apart."""
+    places, sizes = dict[Node, _Place](), Counter[str]()
+    dtypes = {node: INT32 if node.dtype == BOOL else node.dtype for node in work.values}
+    for dtype in dict.fromkeys(dtypes.values()):
+        own, per_load = [node for node in work.values if dtypes[node] == dtype], GROUP_BYTES // ITEMSIZE[dtype]
+        over = len(own) % per_load
+        whole = len(own) - over * (over <= 2)
+        for nodes, pitch in ((own[:whole], -(-whole // per_load) * per_load), (own[whole:], len(own) - whole)):
+            places |= {node: _Place(dtype, sizes[dtype] + at, pitch) for at, node in enumerate(nodes)}
+            sizes[dtype] += pitch * length
+    return places, sizes
+
+
 class StagedColumns(DirectColumns):
     """Lanes compute one column each and share the results, packed so that one wide load fetches several."""
 
@@ -40,28 +63,21 @@ class StagedColumns(DirectColumns):
         body: Body,
         evaluator: Evaluator,
         row_values: dict[Node, Value],
-        work: ColumnWork | None = None,
+        works: Sequence[ColumnWork] = (),
     ) -> None:
+        """`work` is the first of the `works`, and may be exchanged for another of them."""
         super().__init__(task, body, evaluator, row_values)
-        self.work = work or self.work
-        self.length = task.schedule.tile
-        counts = Counter(dtype for _, dtype, _ in self._places())
-        self._pitch = {}
-        for dtype, count in counts.items():
-            per_load = GROUP_BYTES // ITEMSIZE[dtype]
-            self._pitch[dtype] = count if count <= 2 else -(-count // per_load) * per_load
-        self._tiles = {dtype: task.builder.shared(dtype, pitch * self.length) for dtype, pitch in self._pitch.items()}
+        self.work, self.length = works[0] if works else self.work, task.schedule.tile
+        layouts = {id(work): _places(work, self.length) for work in works or [self.work]}
+        self._places = {key: places for key, (places, _) in layouts.items()}
+        sizes = reduce(Counter.__or__, (sizes for _, sizes in layouts.values()))
+        self._tiles = {dtype: task.builder.shared(dtype, size) for dtype, size in sizes.items()}
 
-    def _places(self) -> Iterator[tuple[Node, str, int]]:
-        """Each value, its dtype in the tile, and its place among those of that dtype."""
-        counts: Counter[str] = Counter()
-        for node in self.work.values:
-            dtype = INT32 if node.dtype == BOOL else node.dtype
-            yield node, dtype, counts[dtype]
-            counts[dtype] += 1
-
-    def _entries(self, position: Value) -> dict[str, Value]:
-        return {dtype: tile.advance(position * self._pitch[dtype]) for dtype, tile in self._tiles.items()}
+    def _entries(self, position: Value) -> Iterator[tuple[Node, Value, _Place]]:
+        places = self._places[id(self.work)]
+        kinds = dict.fromkeys((dtype, pitch) for dtype, _, pitch in places.values())
+        starts = {(dtype, pitch): self._tiles[dtype].advance(position * pitch) for dtype, pitch in kinds}
+        return ((node, starts[place.dtype, place.pitch], place) for node, place in places.items())
 
     def _computed(self, first: Value, position: Value) -> dict[Node, Value]:
         pair = self._task.pair_at((first + position.cast(INT64)).at_most(self._task.stop - 1))
@@ -75,14 +91,12 @@ class StagedColumns(DirectColumns):
             position = round_start + b.lane()
             with b.when(position < self.length) if self.length < lanes else nullcontext():
                 known = self._computed(first, position)
-                entries = self._entries(position)
-                for node, dtype, offset in self._places():
-                    entries[dtype].store(offset, known[node].cast(dtype))
+                for node, start, place in self._entries(position):
+                    start.store(place.offset, known[node].cast(place.dtype))
         b.barrier()
 
     def read(self, position: Value, ahead: int, pair: Pair) -> Scope:
         known = dict(self._row_values)
-        entries = self._entries(position)
-        for node, dtype, offset in self._places():
-            known[node] = entries[dtype].load(ahead * self._pitch[dtype] + offset).cast(node.dtype)
+        for node, start, place in self._entries(position):
+            known[node] = start.load(ahead * place.pitch + place.offset).cast(node.dtype)
         return Scope(known, pair, ahead)

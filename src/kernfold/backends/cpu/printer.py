@@ -103,6 +103,17 @@ class _Function:
         self._declarations[name] = f"declare {result} @{name}({', '.join(kind for kind, _ in args)})"
         return f"call {result} @{name}({', '.join(f'{kind} {value}' for kind, value in args)})"
 
+    def _middle(self, values: Sequence[Ref]) -> str:
+        dtype, ends = values[0].dtype, list[str]()
+        kind, element, suffix = self._type(dtype, True), ELEMENT[dtype], f"v{self._lanes}{MANGLED[dtype]}"
+        for end in ("min", "max"):
+            held = self._name(values[0], True)
+            for other in values[1:]:
+                both = [(kind, held), (kind, self._name(other, True))]
+                held = self._temporary(self._call(kind, f"llvm.{end}num.{suffix}", both))
+            ends.append(self._temporary(self._call(element, f"llvm.vector.reduce.f{end}.{suffix}", [(kind, held)])))
+        return f"fmul {element} {self._temporary(f'fadd {element} {ends[0]}, {ends[1]}')}, 0.5"
+
     def _define(self, ref: Ref, expression: str) -> None:
         self._lines.append(f"%{ref.name} = {expression}")
         # Spread once, where it is defined, rather than in the loops that read it.
@@ -315,6 +326,8 @@ class _Function:
             for other in do.args[1:]:
                 joined = self._temporary(f"{join} {self._typed(other, True)}, {joined}")
             return f"icmp {test} {self._lane_bits(first._replace(name=joined[1:]))}, {bits}"
+        if op == "middle_on_rows":
+            return self._middle(do.args)
         if op == "count_bits":
             return self._call(kind, f"llvm.ctpop.{kind}", [(kind, self._name(first, False))])
         if op == "opaque":

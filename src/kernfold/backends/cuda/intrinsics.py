@@ -66,6 +66,11 @@ INTRINSICS: Final = {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
 }}""",
+    "two_rounded_bfloat16": f"""{_INLINE} int two_rounded_bfloat16(float low, float high) {{
+  int both;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}}""",
     # It truncates.
     "two_bfloat16": f"""{_INLINE} int two_bfloat16(float low, float high) {{
   return __byte_perm(__float_as_int(low), __float_as_int(high), 0x7632);
@@ -78,6 +83,21 @@ INTRINSICS: Final = {
 }}""",
     "from_lane": f"""template <class T> {_INLINE} T from_lane(T value, int lane) {{
   return __shfl_sync(0xffffffff, value, lane);
+}}""",
+    "middle_on_rows": f"""template <class T, class... U> {_INLINE} T middle_on_rows(T high, U... others) {{
+  __shared__ T ends[2][32];
+  T low = high;
+  ((high = fmax(high, others), low = fmin(low, others)), ...);
+  for (int step = 16; step; step /= 2) {{
+    high = fmax(high, __shfl_xor_sync(0xffffffff, high, step));
+    low = fmin(low, __shfl_xor_sync(0xffffffff, low, step));
+  }}
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) ends[0][threadIdx.x / 32] = high, ends[1][threadIdx.x / 32] = low;
+  __syncthreads();
+  #pragma unroll 4
+  for (int warp = 0; warp < blockDim.x / 32; ++warp) high = fmax(high, ends[0][warp]), low = fmin(low, ends[1][warp]);
+  return (low + high) / 2;
 }}""",
     "lowest_bit": f"{_INLINE} int lowest_bit(long long bits) {{ return __ffsll(bits) - 1; }}",
 }

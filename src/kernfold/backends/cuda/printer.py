@@ -83,6 +83,8 @@ def _expression(do: Do, dtype: str) -> str:
         return f"{do.attr[0]}({', '.join(args)})"
     if op == "on_all_rows":
         return f"__syncthreads_and({' & '.join(args)})"
+    if op == "middle_on_rows":
+        return f"{op}({', '.join(args)})"
     if op == "on_any_row":
         return _EXPRESSIONS["any_lane"].format(" | ".join(args))
     if op == "count_bits":
@@ -209,8 +211,8 @@ def _kernel(kernel: Kernel, segments: list[_Function]) -> _Function:
 
 
 def _intrinsics(kernels: Sequence[Kernel]) -> list[str]:
-    steps = (each for kernel in kernels for each in statements(kernel.body))
-    used = dict.fromkeys(do.attr for do in steps if isinstance(do, Do) and do.op == "intrinsic")
+    steps = [each for kernel in kernels for each in statements(kernel.body) if isinstance(each, Do)]
+    used = dict.fromkeys(do.attr or do.op for do in steps if do.op in ("intrinsic", "middle_on_rows"))
     arena = ["extern __shared__ __align__(16) unsigned char arena[];"] * any(each.shared_bytes for each in kernels)
     return [*arena, *[intrinsics.GROUP] * bool(used), *map(intrinsics.source_of, used)]
 

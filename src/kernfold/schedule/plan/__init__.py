@@ -66,6 +66,6 @@ def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:
     schedule = completed(plan, problem, extent).schedule
     if plan.span >= _UNSHIFTED_SPAN and body.unshifted and not schedule.registers:
         # Scaling a column pays only where a tile shares the work.
-        prescaled = bool(schedule.tile and body.near_origin)
+        prescaled = len(body.centred) if schedule.tile else 0
         schedule = replace(schedule, unshifted=BLOCK if schedule.tile else schedule.chunk, prescaled=prescaled)
     return plan._replace(schedule=schedule)

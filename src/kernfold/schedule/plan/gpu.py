@@ -105,8 +105,8 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
         yield schedule(4 * WARP, rows, largest_power_of_two(2000 // (work.code_size * rows), 8))
     else:
         if only_adds and most_rows >= 8 and loads <= 1:
-            # With two loops in one kernel, more resident threads measured faster than more registers.
-            prescaled = body.near_origin is not None
+            # With several loops in one kernel, more resident threads measured faster than more registers.
+            prescaled = len(body.centred)
             yield replace(schedule(*_LIGHT_SUM), prescaled=prescaled, branch_free=not prescaled)
         yield schedule(4 * WARP, largest_power_of_two(most_rows, 4))
     yield schedule(WARP, 1)
@@ -119,7 +119,11 @@ def with_lanes(body: Body, schedule: Schedule, lanes: int) -> Schedule:
 
 def fitted_to_work(schedule: Schedule, instructions: int) -> Schedule:
     """Unrolling would save a small call microseconds, and cost NVRTC a tenth of a second or more."""
-    return replace(schedule, chunk=min(schedule.chunk, 2), block=BLOCK) if instructions < SMALL_CALL else schedule
+    return (
+        replace(schedule, chunk=min(schedule.chunk, 2), block=BLOCK, prescaled=0)
+        if instructions < SMALL_CALL
+        else schedule
+    )
 
 
 def step_cost(body: Body, work: Work, schedule: Schedule) -> float:

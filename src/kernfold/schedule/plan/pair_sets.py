@@ -60,7 +60,8 @@ class PairPlan(NamedTuple):
 
 def _for_ranges(schedule: Schedule, walk: Walk, are_long: bool = False) -> Schedule:
     chunk = schedule.chunk if are_long else min(schedule.chunk, _LONGEST_CHUNK)
-    prescaled = schedule.prescaled and not walk.banded
+    # With their few rows a lane, products are no cheaper than differences.
+    prescaled = 0 if walk.banded else min(schedule.prescaled, 1)
     return replace(schedule, chunk=chunk, block=min(schedule.block, BLOCK), prescaled=prescaled, walk=walk)
 
 

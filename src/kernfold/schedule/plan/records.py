@@ -103,7 +103,7 @@ class Schedule:
     registers: int = 0  # that may hold results, in a schedule of `schedule.blocks`
     chains: int = 1  # of a sum over a wide axis, between compensated steps; the same for all schedules of a machine
     branch_free: bool = False  # the inner loop, which then gains more from registers than from resident threads
-    prescaled: bool = False  # with a second loop, for rows near the origin
+    prescaled: int = 0  # so many more loops, for tasks whose rows lie close together
     unshifted: int = 0  # the chunk of a first loop, which sums a log-sum-exp's terms as they are while that is safe
     prefetched: int = 0  # how many steps ahead scattered columns and results are asked for
     split: bool = False  # tasks leave partial results, which a second kernel merges

@@ -81,7 +81,9 @@ class _Fold(BoundedFolding):
         super().__init__(task, problem, problem.reductions)
         self._tree, self._staged = tree, None
         if task.schedule.tile:
-            self._staged = _StagedLeaf(task, self._body, self._evaluator, self._row_values, ColumnWork([], tree.values))
+            self._staged = _StagedLeaf(
+                task, self._body, self._evaluator, self._row_values, [ColumnWork([], tree.values)]
+            )
 
     def _leaves(self, visited: Cell) -> Iterator[Value]:
         """A loop over those that matter when their turn comes. `step ^ seed` goes through ever larger subtrees."""
