@@ -93,6 +93,8 @@ static void await_copies() {
 
 static int two_float16(float low, float high) { return as<int>(Group<_Float16, 2>{{(_Float16)low, (_Float16)high}}); }
 static int two_bfloat16(float low, float high) { return as<unsigned>(low) >> 16 | (as<int>(high) & -0x10000); }
+static float rounded_up(float x) { return x != x ? x : as<float>(as<unsigned>(x) + 0x7fff + (as<unsigned>(x) >> 16 & 1)); }
+static int two_rounded_bfloat16(float low, float high) { return two_bfloat16(rounded_up(low), rounded_up(high)); }
 
 // As on Hopper, terms are cut off 2 bits below the last place of the largest, and so is their sum at its own.
 static float truncated_sum(const double (&terms)[17]) {

@@ -38,7 +38,8 @@ class CoreLaunch(CudaLaunch):
         self._sheet_bytes = found.sheets.total_bytes(self._batches, extent.rows, extent.cols)
         super().__init__(problem, extent, gpu, route, tries_cores=False)
         self._preludes = preludes
-        self.gain = max(tensor_cores.gain(problem, found) / tensor_cores.LEAST_GAIN, 1)
+        assert isinstance(self.machine, Multiprocessors)
+        self.gain = max(tensor_cores.gain(problem, found, self.machine) / tensor_cores.LEAST_GAIN, 1)
 
     def _dense_plan(self) -> Plan:
         assert isinstance(self.machine, Multiprocessors)
@@ -74,6 +75,6 @@ def core_launches(direct: CudaLaunch, gpu: int, route: Route | None) -> dict[str
         if parts := hoisting(problem, side, with_slices=True):
             (first, extent), problem = parts.extents(extent), parts.rest
             preludes.append((parts, CudaLaunch(parts.first, first, gpu, None)))
-    if obstacle := tensor_cores.obstacle(problem, extent):
+    if obstacle := tensor_cores.obstacle(problem, extent, machine):
         return dict.fromkeys(("full", "fast"), obstacle)
     return {each: CoreLaunch(problem, extent, gpu, route, each == "fast", preludes) for each in ("full", "fast")}

@@ -17,7 +17,7 @@ from kernfold.schedule.ir import Builder, Cell, NewCell, Value
 from kernfold.schedule.task import Section
 
 # The weights of a chunk may add up to this before the shift is raised. Higher would be rarer but cost digits.
-_HEAVIEST_CHUNK: Final = 256.0
+HEAVIEST_CHUNK: Final = 256.0
 
 
 def weight_of(score: Value, shift: Value) -> Value:
@@ -41,7 +41,7 @@ class _ShiftedSum:
         hoped = [weight_of(score, shift) for score in scores]
         chunk_weight = Cell(sum(hoped[1:], hoped[0]))
         weights = [Cell(weight) for weight in hoped]
-        too_heavy = ~(chunk_weight.get() <= _HEAVIEST_CHUNK)
+        too_heavy = ~(chunk_weight.get() <= HEAVIEST_CHUNK)
         with shift.builder.when(too_heavy):
             highest = shift
             for score in scores:

@@ -13,7 +13,7 @@ from kernfold.schedule.plan.pair_sets import Outline, PairPlan, completed_pair_p
 from kernfold.schedule.plan.records import BLOCK, Cores, Multiprocessors, Plan, Schedule
 from kernfold.schedule.plan.work import ceil_div
 from kernfold.schedule.tensor_cores.sheets import PADDING, Format
-from kernfold.schedule.tensor_cores.study import Study, study
+from kernfold.schedule.tensor_cores.study import Study, Sweep, study
 from kernfold.schedule.tensor_cores.tiling import tiling
 
 LANES: Final = 128
@@ -27,6 +27,8 @@ _PRODUCT_COST: Final = 0.08
 _DOUBLE_PRODUCT_COST: Final = 0.6
 _CONTRACTION_COST: Final = 5
 _WIDE_SUM_COST: Final = 8
+# What the direct path spends on a component of a wide sum besides its product. Measured on sm_90 alone.
+_COLUMN_COST: Final = 0.5
 # In fewer dimensions, many pairs are near enough to be summed directly.
 _FEW_NEAR_PAIRS: Final = 16
 _NEAR_PAIRS_COST: Final = 24
@@ -39,7 +41,9 @@ _MOST_WAVES: Final = 32
 _SHORTEST_SPAN: Final = 512
 # A sum of differences is vouched for by its steps, of which it needs enough.
 _SHORTEST_SPAN_OF_DIFFERENCES: Final = 2048
-_LIGHT_REGISTERS: Final = 100
+# Of a sweep that leaves room for one more task: with contractions, and with a wide sum alone.
+_LIGHT_REGISTERS: Final = (100, 136)
+_LIGHT_PANEL: Final = 32
 _RESIDENT: Final = (2, 3)
 
 
@@ -66,11 +70,14 @@ def pair_cost(found: Study) -> float:
     return cost
 
 
-def gain(problem: Problem, found: Study) -> float:
+def gain(problem: Problem, found: Study, machine: Multiprocessors) -> float:
     """The instructions of the direct path over those of this one."""
     body = body_of(problem)
     # Direct loops load about as often as they compute.
-    return gpu.gpu_work(body).per_pair * (1 + body.has_loops) / pair_cost(found)
+    direct: float = gpu.gpu_work(body).per_pair * (1 + body.has_loops)
+    if machine.architecture == WARPGROUPS and not found.contractions:
+        direct += _COLUMN_COST * sum(sweep.wide.term.width for sweep in found.sweeps if sweep.wide)
+    return direct / pair_cost(found)
 
 
 def _fits_memory(problem: Problem, extent: Extent, found: Study) -> bool:
@@ -82,15 +89,21 @@ def _fits_memory(problem: Problem, extent: Extent, found: Study) -> bool:
     return needed <= max(_MOST_GROWTH * held * (8 if body_of(problem).float_dtype == FLOAT64 else 4), _FREE_BYTES)
 
 
-def obstacle(problem: Problem, extent: Extent) -> str:
+def obstacle(problem: Problem, extent: Extent, machine: Multiprocessors) -> str:
     """Why a call that `gpu.core_obstacle` lets through does not go to the tensor cores, if it does not."""
     if not ((found := study(problem, False)) and study(problem, True)):
         return "the formula is not made of wide distances, dot products and weighted sums"
-    if gain(problem, found) < LEAST_GAIN:
+    if gain(problem, found, machine) < LEAST_GAIN:
         return "too little of the work is in matrix products"
     if extent.cols > LARGEST[INT32] or not _fits_memory(problem, extent, found):
         return "packing the points would take too much memory"
     return ""
+
+
+def _is_light(found: Study, sweep: Sweep, schedule: Schedule) -> bool:
+    if (wide := sweep.wide) and (sweep.contractions or wide.centre or wide.panel > _LIGHT_PANEL):
+        return False
+    return tiling(found, sweep, schedule).registers <= _LIGHT_REGISTERS[bool(sweep.wide)]
 
 
 @lru_cache(maxsize=256)
@@ -104,9 +117,7 @@ def _schedule(problem: Problem, machine: Multiprocessors, is_fast: bool) -> Sche
     schedule = replace(gpu.with_lanes(body, direct, LANES // rows), lanes=LANES, rows_per_lane=1, cores=cores)
     if found.selects:
         return replace(schedule, tile=0, chunk=1)
-    is_light = all(
-        not each.wide and tiling(found, each, schedule).registers <= _LIGHT_REGISTERS for each in found.sweeps
-    )
+    is_light = all(_is_light(found, each, schedule) for each in found.sweeps)
     return replace(schedule, cores=replace(cores, resident=_RESIDENT[is_light], direct_rows=rows))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE
 from kernfold.formula.node import COL
 from kernfold.schedule.ir import GROUP_BYTES, Cell, Value
+from kernfold.schedule.plan.gpu import WARP
 from kernfold.schedule.task import Task
 from kernfold.schedule.tensor_cores.products import load_group
 from kernfold.schedule.tensor_cores.sheets import GROUP, OWN, QUAD, Binder, Sheet
@@ -34,13 +35,16 @@ class Stages:
 
     def copy(self, target: Value, offset: int, source: Value, size: int) -> None:
         """Start copying, with all lanes."""
-        b, each_round = self._b, self.task.schedule.lanes * GROUP_BYTES
-        own = b.lane() * GROUP_BYTES
-        target, source = target.advance(own), source.advance(own)
-        for done in range(0, size, each_round):
-            with b.when(own < size - done if size - done < each_round else b.const(True, BOOL), is_rare=False):
-                places = target.advance(b.const(offset + done, INT32)), source.advance(b.const(done, INT32))
-                b.perform("intrinsic", *places, attr="copy_async")
+        b, lanes = self._b, self.task.schedule.lanes
+        # The instruction holds only a short offset. So a warp's rounds follow each other, and share their addresses.
+        rounds = next((each for each in (4, 2) if not size % (each * lanes * GROUP_BYTES)), 1)
+        own = ((b.lane() & -WARP) * (rounds - 1) + b.lane()) * GROUP_BYTES
+        target, source, each_turn = target.advance(own), source.advance(own), rounds * lanes * GROUP_BYTES
+        for done in range(0, size, each_turn):
+            with b.when(own < size - done if size - done < each_turn else b.const(True, BOOL), is_rare=False):
+                for at in range(done, done + rounds * WARP * GROUP_BYTES, WARP * GROUP_BYTES):
+                    places = target.advance(b.const(offset + at, INT32)), source.advance(b.const(at, INT32))
+                    b.perform("intrinsic", *places, attr="copy_async")
 
     def _fetch(self, first: Value, buffer: Value) -> None:
         offset = 0

@@ -90,7 +90,7 @@ def _shapes(study: Study, sweep: Sweep, has_warpgroups: bool) -> Iterator[Shape]
     if study.selects:
         yield from [Shape(2, 2)] * is_long + [Shape(2, 1), Shape(2, 2, streamed=True), Shape(2, 1, streamed=True)]
         return
-    yield from [Shape(1, 2, together=True), Shape(1, 2)] if is_long else [Shape(2, 1)] * bool(sweep.contractions)
+    yield from [Shape(1, 2, together=True), Shape(1, 2)] if is_long else [Shape(2, 1)]
     if sweep.wide or not sweep.contractions:
         yield from (Shape(1, 2), Shape(1, 1))
     if sweep.contractions:

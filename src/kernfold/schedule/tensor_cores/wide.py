@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from kernfold.formula.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, LARGEST
 from kernfold.formula.node import COL
 from kernfold.schedule.accumulators.base import Accumulator
-from kernfold.schedule.accumulators.exponentials import SoftmaxSumAccumulator, weight_of
+from kernfold.schedule.accumulators.exponentials import HEAVIEST_CHUNK, SoftmaxSumAccumulator, weight_of
 from kernfold.schedule.accumulators.sums import SumAccumulator
 from kernfold.schedule.compensated import CompensatedSum
 from kernfold.schedule.ir import Cell, Value, Variable
@@ -23,8 +23,8 @@ from kernfold.schedule.tensor_cores.warp import Warp
 
 # Steps whose products are added plainly before a compensated step.
 _PLAIN_STEPS: Final = 32
-# A score may exceed the shift by this before the shift is raised.
-_HEADROOM: Final = 4
+# A row keeps a shift that its scores exceed by no more. A lane's weights are then within `HEAVIEST_CHUNK`.
+_HEADROOM: Final = 2
 # A sum of differences is off by some 2 eps of `|row| * weights`. That may be so many times its absolute terms.
 _MOST_CANCELLATION: Final = 8
 
@@ -128,30 +128,37 @@ class WideProduct:
         return CompensatedSum(zero, lambda _: cells.pop())
 
     def softmax_weights(self, scores: Grid) -> Grid:
-        """A quad shares each shift."""
+        """A quad shares each shift. As on the direct path, it is raised only if the weights come out too large."""
         b = self._warp.builder
-        highest = [reduce(lambda held, score: b.op("floored", held, score), row) for row in scores]
-        too_high = (score - shift.get() > _HEADROOM for score, shift in zip(highest, self._shifts, strict=True))
-        with b.when(b.on_any_row(reduce(Value.__or__, too_high))):
-            for score, shift, total, sums in zip(highest, self._shifts, self._totals, self._sums, strict=True):
-                best = over_quad(score, Value.at_least).at_most(LARGEST[self._dtype])
+
+        def weighed() -> Grid:
+            """Each row's weights, and last their sum."""
+            rows = (
+                [weight_of(each, shift.get()) for each in row] for row, shift in zip(scores, self._shifts, strict=True)
+            )
+            return [[*row, _total(row)] for row in rows]
+
+        cells = [[*map(Cell, row)] for row in weighed()]
+        with b.when(b.on_any_row(~reduce(Value.__and__, (row[-1].get() <= HEAVIEST_CHUNK for row in cells)))):
+            for row, shift, total, sums in zip(scores, self._shifts, self._totals, self._sums, strict=True):
+                highest = reduce(lambda held, score: b.op("floored", held, score), row)
+                best = over_quad(highest, Value.at_least).at_most(LARGEST[self._dtype])
                 raised = (best - shift.get() > _HEADROOM).where(best, shift.get())
                 shrink = weight_of(shift.get(), raised)
                 shift.set(raised)
                 for each in (total, *sums):
                     each.scale(shrink)
-        weights = [
-            [weight_of(each, shift.get()) for each in row] for row, shift in zip(scores, self._shifts, strict=True)
-        ]
-        for total, row in zip(self._totals, weights, strict=True):
-            total.add(_total(row))
+            for cell, value in zip(flattened(cells), flattened(weighed()), strict=True):
+                cell.set(value)
+        for total, own in zip(self._totals, cells, strict=True):
+            total.add(own[-1].get())
             total.settle()
-        return weights
+        return [[cell.get() for cell in own[:-1]] for own in cells]
 
     def _parts(self, weights: Sequence[Value]) -> Grid:
         """The words of each bfloat16 part, largest first. Truncation makes three of them exact."""
         if self._is_fast:
-            return [two_halves("bfloat16", [self._warp.builder.op("round_to_bfloat16", each) for each in weights])]
+            return [two_halves("rounded_bfloat16", weights)]
         parts = [two_halves("bfloat16", weights)]
         for _ in range(2):
             weights = [each - (each.bits_as(INT32) & -0x10000).bits_as(FLOAT32) for each in weights]
