@@ -17,7 +17,7 @@ demo: .venv-demo/ready
 
 # It redraws the pictures of docs/gallery.md.
 .PHONY: gallery
-gallery: $(patsubst docs/pictures/%.webp,gallery-%,$(filter-out docs/pictures/speed.%,$(wildcard docs/pictures/*.webp)))
+gallery: $(patsubst examples/%.py,gallery-%,$(shell grep -lE '^save|savefig' examples/[a-z]*.py))
 
 gallery-%: .venv-test/ready
 	.venv-test/bin/python examples/$*.py --output docs/pictures/$*.webp $(ARGS)
