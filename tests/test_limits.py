@@ -171,6 +171,15 @@ def test_a_bushy_formula_is_refused_before_any_node_is_made(monkeypatch):
         parts[0].sum(1)
 
 
+@pytest.mark.parametrize("rows", [slice(None), slice(1, None)], ids=["whole", "sliced"])
+def test_a_formula_is_counted_though_another_of_as_many_terms_has_passed(rows, monkeypatch):
+    small, large = (repeated(400, step, widened(n * n).reshape(4, 5, n, n)) for step, n in [(kf.sin, 2), (kf.inv, 8)])
+    small[rows].sum(1)
+    monkeypatch.setattr(translate, "lower", None)
+    with pytest.raises(ValueError, match=LONG):
+        large[rows].sum(1)
+
+
 def test_a_warm_call_counts_nothing(monkeypatch):
     lazy = repeated(300, kf.sin, kf.rows(X[:, 0]))
     lazy.sum(1)

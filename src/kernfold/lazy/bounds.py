@@ -19,8 +19,7 @@ _MOST_REMEMBERED: Final = 1024
 # Smaller derivatives are made in no time, and their growth says little.
 _FEWEST_TO_FORESEE: Final = 5000
 
-# The numbers of terms of long formulas that have passed, so that a warm call counts nothing. Another formula of such a
-# length is refused all the same, but later.
+# The numbers of terms of formulas that have passed `check_length_early`, so that a warm call counts nothing.
 _passed: Final[set[int]] = set()
 
 
@@ -37,10 +36,14 @@ def _studied(term: Term, is_whole: bool) -> limits.Study:
     return step, limits.operations_of(math.prod(value)) if value and is_whole else 1, name not in DERIVATIVES
 
 
-def check_length(formulas: Sequence[Term], count: int) -> None:
-    """`count` is the number of their terms."""
+def check_length(formulas: Sequence[Term]) -> None:
+    limits.check_size(formulas, _studied)
+
+
+def check_length_early(formulas: Sequence[Term], count: int) -> None:
+    """It lets through any formulas with the `count` of terms of some that passed, so `check_length` must follow."""
     if count not in _passed:
-        limits.check_size(formulas, _studied)
+        check_length(formulas)
         if len(_passed) >= _MOST_REMEMBERED:
             _passed.clear()
         _passed.add(count)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
 from kernfold import _limits as limits
@@ -11,13 +12,13 @@ from kernfold.formula.node import COL
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms
-from kernfold.lazy.bounds import check_length
+from kernfold.lazy.bounds import check_length, check_length_early
 from kernfold.lazy.layout import Layout
 from kernfold.lazy.pair_calls import checked_count, warn_of_missing_shift, without_tracked_matrices
 from kernfold.lazy.restriction import check_fit, shared_pairs
 from kernfold.lazy.selection import EVERYTHING, Selection, selected_leaf
 from kernfold.lazy.terms import Step, Term
-from kernfold.lazy.translate import Part, Request, Steps, translate
+from kernfold.lazy.translate import Part, Request, Steps, Translation, translate
 from kernfold.problem.problem import Extent, Problem
 from kernfold.problem.reductions import LogSumExp
 from kernfold.sparse.source import Pairs
@@ -122,7 +123,7 @@ def _all_needs(formulas: Sequence[Term]) -> dict[_Key, list[_Key]]:
                     "Store that part with .dense(), or slice the points instead."
                 )
     if len(copies) > _FEWEST_COUNTED:
-        check_length(formulas, len(copies))
+        check_length_early(formulas, len(copies))
     return needs
 
 
@@ -160,11 +161,15 @@ def _flatten(formulas: Sequence[Term], place: Place, device: object) -> tuple[St
                 order.append(arg)
                 count += 1
                 if count == most:
-                    check_length(formulas, count)
+                    check_length_early(formulas, count)
             steps.append(position)
-    if count > _FEWEST_COUNTED:
-        check_length(formulas, count)
     return tuple(steps), order
+
+
+@lru_cache(maxsize=1024)
+def _known(steps: Steps, request: Request) -> list[Translation]:
+    """Empty until they have been translated. That takes their terms too, which a cache must not hold."""
+    return []
 
 
 def _diagonal_of(leaf: Term, place: Place) -> Any:
@@ -182,7 +187,11 @@ def prepare(formulas: Sequence[Term], layout: Layout, place: Place | None, reque
         check_fit(pairs, layout)
         request = request._replace(repeats=True) if pairs.source.repeats else request
     steps, order = _flatten(formulas, place, device)
-    problem, sources, picks, detached = translate(steps, request)  # type: ignore[arg-type]
+    if not (known := _known(steps, request)):  # type: ignore[arg-type]
+        if len(order) > _FEWEST_COUNTED:
+            check_length(order[: len(formulas)])
+        known.append(translate(steps, request))
+    problem, sources, picks, detached = known[0]
     leaves = [order[source] for source in sources]
     operands = [leaf.held for leaf in leaves]
     for slot in problem.array_slots:

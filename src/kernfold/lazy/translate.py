@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from kernfold import _limits as limits
@@ -108,7 +107,6 @@ def _shared(reductions: Sequence[Reduction]) -> tuple[list[Reduction], tuple[int
     return [replace(each, keep=tuple(names)) for each, names in kept.items()], tuple(map(given.index, asked))
 
 
-@lru_cache(maxsize=1024)
 def translate(steps: Steps, request: Request) -> Translation:
     formulas = _formulas(steps, sum(part.formulas for part in request.parts), request.pair_axis != COL)
     remaining = iter(graph.substitute(formulas, _on_the_diagonal) if request.diagonal else formulas)
