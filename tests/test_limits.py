@@ -328,6 +328,15 @@ def test_deep_operators_and_operators_of_deep_formulas_are_copied(clone):
     assert len(twin.arrays()) == len(A.arrays())
 
 
+def test_a_formula_that_many_operators_share_is_walked_once():
+    K = repeated(2000, kf.sin, kf.rows(X[:, 0]) * kf.cols(X[:, 0]))
+    A, start = repeated(3000, lambda A: A @ K, K), time.thread_time()
+    data = pickle.dumps(A)
+    # It takes a twentieth of a second, and ten seconds with a walk for each operator.
+    assert time.thread_time() - start < 2
+    assert pickle.loads(data).entries == 3001 * 16
+
+
 def test_an_operator_that_was_pickled_part_by_part_opens(monkeypatch):
     K = kf.rows(X[:, 0]) * kf.cols(X[:, 0])
     with monkeypatch.context() as patch:

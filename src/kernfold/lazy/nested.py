@@ -34,7 +34,7 @@ class Nested:
 
     def __reduce__(self) -> tuple[Any, ...]:
         places: dict[int, _Earlier] = {}
-        terms: dict[Term, None] = {}
+        roots: list[Term] = []
         records: list[_Record] = []
         pending = [self]
         while pending:
@@ -47,8 +47,8 @@ class Nested:
                 pending += missing
                 continue
             state = {name: _swapped(value, Nested, lambda part: places[id(part)]) for name, value in vars(top).items()}
-            terms |= {each: None for value in state.values() if isinstance(value, Term) for each in walk(value)}
+            roots += [value for value in state.values() if isinstance(value, Term)]
             places[id(top)] = _Earlier(len(records))
             records.append((type(top), state))
         # Pickle meets each term after its arguments, and only refers to them.
-        return _rebuilt, ([*terms], records)
+        return _rebuilt, (walk(*roots), records)

@@ -93,10 +93,9 @@ class _Plan:
         fixed = [operand if source is None else None for operand, source in zip(call.operands, sources, strict=True)]
         self._call = call._replace(operands=fixed, leaves=[])
         # The jobs refer to the terms.
-        for root in (term, weights):
-            for each in terms.walk(root) if isinstance(root, Term) else ():
-                if each.step[0] == "array" and id(each.held) in places:
-                    each.held = None
+        for each in terms.walk(*[root for root in (term, weights) if isinstance(root, Term)]):
+            if each.step[0] == "array" and id(each.held) in places:
+                each.held = None
 
     def check_set(self, inputs: Sequence[Any]) -> None:
         if self._set is not None:

@@ -182,10 +182,10 @@ def derived(term: Term, name: str, attr: Any = None, value: Shape | None = None,
     return Term((name, dtype, attr), (term,), layout, dtype, term.place)
 
 
-def walk(root: Term, stop_at: str = "") -> list[Term]:
-    """Every term under `root` once, arguments before their users. It does not enter steps named `stop_at`."""
+def walk(*roots: Term, stop_at: str = "") -> list[Term]:
+    """Every term under `roots` once, arguments before their users. It does not enter steps named `stop_at`."""
     done: dict[Term, None] = {}
-    pending = [root]
+    pending = [*roots]
     while pending:
         top = pending[-1]
         if top not in done and top.step[0] != stop_at and (missing := [arg for arg in top.args if arg not in done]):
@@ -200,7 +200,7 @@ def is_tracked(term: Term) -> bool:
     place = term.place
     if place is None or place is NUMPY:
         return False
-    return any(place.is_tracked(each.held) for each in walk(term, "detach") if each.step[0] == "array")
+    return any(place.is_tracked(each.held) for each in walk(term, stop_at="detach") if each.step[0] == "array")
 
 
 def stored_term(array: Any, layout: Layout) -> Term:
