@@ -1,9 +1,18 @@
-"""A guard for torch's own operations, some of which crash on a tensor whose storage was freed, as FSDP leaves one."""
+"""Tell a tensor that has no memory, such as one whose storage was freed, as FSDP leaves one."""
 
-from typing import Any
+from typing import Any, Final
+
+# In bytes. No view starts that far into its storage, and on Linux nearly all memory lies above it.
+BEYOND_OFFSETS: Final = 1 << 44
+
+
+def is_offset(tensor: Any, address: int) -> bool:
+    """A tensor without memory gives its offset for an address. Only one below `BEYOND_OFFSETS` need be asked about."""
+    return bool(address == tensor.storage_offset() * tensor.itemsize)
 
 
 def with_storage(tensor: Any, name: str = "A tensor") -> Any:
+    """A guard for torch's own operations, some of which crash on such a tensor."""
     import torch
 
     # The tensors of tracers have no storage to free.

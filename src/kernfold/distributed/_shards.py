@@ -1,6 +1,5 @@
 """Tell which arrays of a formula are shards, and along which axis. One rank cannot: its shard may have length 1."""
 
-import copy
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch
 from kernfold.distributed._ranks import Ranks
 from kernfold.formula.node import COL, ROW, turned
 from kernfold.lazy import terms
-from kernfold.lazy.leaves import laid
+from kernfold.lazy.leaves import laid, on_new_args
 from kernfold.lazy.operators import unwrap
 from kernfold.lazy.terms import Term
 
@@ -95,8 +94,7 @@ def settled(root: Term, ranks: Ranks, rows: int, cols: int, device: torch.device
         new[leaf] = _settled_leaf(leaf, axis, sum(own[: ranks.own]), device)
     for term in order:
         if term not in new:
-            new[term] = twin = copy.copy(term)
-            twin.args = tuple(new[arg] for arg in term.args)
+            new[term] = on_new_args(term, new)
     return new[root], lengths
 
 

@@ -22,8 +22,6 @@ TRACED_INDEX: Final = (
     "Index the points before kf.rows or kf.cols."
 )
 
-# In bytes. No view starts that far into its storage, and on Linux nearly all memory lies above it.
-BEYOND_OFFSETS: Final = 1 << 44
 _REMEDIES: Final = {
     "masked": "Its mask would be ignored. Fill in the masked entries, and leave them out with kf.where.",
     "sparse": "Make it dense, or pass it to kf.pairs.from_sparse and its values to that set's .data.",

@@ -9,21 +9,13 @@ import numpy as np
 import torch
 from torch.masked import MaskedTensor
 
-from kernfold._storage import with_storage
+from kernfold._storage import BEYOND_OFFSETS, with_storage
 from kernfold.formula.dtypes import FLOAT32, KIND_RANK, WORKING, complex_of
 from kernfold.formula.node import PAIR, Axes, Shape
 from kernfold.frameworks import dynamo, torch_autograd, torch_implicit, torch_op
 from kernfold.frameworks.implicit import Implicit
 from kernfold.frameworks.numpy import native_copy
-from kernfold.frameworks.place import (
-    BEYOND_OFFSETS,
-    TRACED_INDEX,
-    ArrayInfo,
-    Place,
-    first_of_repeats,
-    refusal,
-    unsupported_dtype,
-)
+from kernfold.frameworks.place import TRACED_INDEX, ArrayInfo, Place, first_of_repeats, refusal, unsupported_dtype
 from kernfold.frameworks.torch_state import current_gpu, current_stream, is_traced
 from kernfold.frameworks.torch_streams import ordered_launch
 from kernfold.frameworks.torch_tools import address_of, outside_transforms, torch_tools

@@ -8,8 +8,8 @@ from typing import Any, Final
 import numpy as np
 import torch
 
+from kernfold._storage import BEYOND_OFFSETS, is_offset
 from kernfold.formula.dtypes import INT32, INT64
-from kernfold.frameworks.place import BEYOND_OFFSETS
 from kernfold.frameworks.torch_state import current_stream, is_capturing
 from kernfold.schedule.counting_sort import Ranking
 from kernfold.sparse.tools import Table, Tools, Words
@@ -21,9 +21,9 @@ _NOTHING: Final = nullcontext()
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """A tensor without memory, such as a DTensor or one whose storage was freed, gives its offset for an address."""
+    """It refuses a tensor without memory, such as a DTensor or one whose storage was freed."""
     address: int = tensor.data_ptr()
-    if address < BEYOND_OFFSETS and address == tensor.storage_offset() * tensor.itemsize and tensor.numel():
+    if address < BEYOND_OFFSETS and is_offset(tensor, address) and tensor.numel():
         raise TypeError(
             f"Cannot read a {type(tensor).__name__} of shape {tuple(tensor.shape)} that has no memory. "
             "Pass an ordinary tensor whose storage has not been freed."

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-from kernfold.frameworks.place import BEYOND_OFFSETS
+from kernfold._storage import BEYOND_OFFSETS, is_offset
 
 # The GPU or -1, the name of the dtype, the address, the bytes, and what is wrong with its layout.
 Facts = tuple[int, str, int, int, str]
@@ -24,18 +24,13 @@ def dtype_name(dtype: Any) -> str:
     return f"records of {dtype.itemsize} bytes" if getattr(dtype, "names", None) else str(dtype).removeprefix("torch.")
 
 
-def _is_offset(tensor: Any, address: int) -> bool:
-    """A view of a tensor without memory gives its offset for an address."""
-    return not address or address == tensor.storage_offset() * tensor.itemsize
-
-
 def _read_tensor(tensor: Any) -> Facts:
     gpu, dtype = tensor.get_device() if tensor.is_cuda else -1, dtype_name(tensor.dtype)
     try:
         address, size = tensor.data_ptr(), tensor.nbytes
     except RuntimeError:
         address, size = 0, 1
-    if tensor.is_nested or (size and address < BEYOND_OFFSETS and _is_offset(tensor, address)):
+    if tensor.is_nested or (size and address < BEYOND_OFFSETS and (not address or is_offset(tensor, address))):
         fault = "has no plain memory. Pass a dense tensor, and use torch.func only on a kf.inline.torch_op"
     elif not tensor.is_contiguous():
         fault = _SCATTERED.format("x.contiguous()")

@@ -89,8 +89,7 @@ class Program:
 
     def __init__(self, source: Source) -> None:
         self.source, self.texts = source, {source.file: source.text}
-        included = self._read_headers()
-        self.code = "\n".join(map(without_comments, self.texts.values()))
+        included, self.code = self._read_headers()
         system = headers.folders() if included - C_HEADERS.keys() else {}
         self._headers = [("kernfold.h", prelude(self.code, source.defines)), *C_HEADERS.items()]
         self._options = [
@@ -107,18 +106,19 @@ class Program:
         known = (nvrtc.version(), self._options, self._headers, self.texts, system, source.templates)
         self.key = None if "" in included else hashlib.sha256(ascii(known).encode()).hexdigest()
 
-    def _read_headers(self) -> set[str]:
-        """Read every file of the user's that an #include could mean, and return the names that they give."""
-        included, pending = set[str](), [self.source.file]
+    def _read_headers(self) -> tuple[set[str], str]:
+        """Read every file of the user's that an #include could mean. Returns the names included, and all the code."""
+        included, codes, pending = set[str](), list[str](), [self.source.file]
         for file in pending:
-            for name in _INCLUDE.findall(without_comments(self.texts[file])):
+            codes.append(without_comments(self.texts[file]))
+            for name in _INCLUDE.findall(codes[-1]):
                 included.add(name)
                 for folder in (os.path.dirname(file), *self.source.include_dirs):
                     path = located(os.path.join(folder, name))
                     if path not in self.texts and os.path.isfile(path):
                         self.texts[path] = Path(path).read_text("utf-8", "surrogateescape")
                         pending.append(path)
-        return included
+        return included, "\n".join(codes)
 
     def compile(self, architecture: int, kind: str = "sm", options: Sequence[str] = ()) -> nvrtc.Compiled:
         """`kind` is "sm" for a cubin and "compute" for PTX. All instructions of that very chip are allowed."""

@@ -39,6 +39,14 @@ def wrap(result: Any) -> Any:
     return LazyArray(result) if type(result) is Term else result
 
 
+def unwrapped(name: str, *operands: Any) -> list[Any]:
+    """The operands of the function `name`, of which at least one must be lazy."""
+    if not any(isinstance(operand, LazyArray) for operand in operands):
+        given = f"a {type(operands[0]).__name__}" if operands else "nothing"
+        raise TypeError(f"{name} takes a lazy array, not {given}. Start with kf.rows or kf.cols.")
+    return [unwrap(operand) for operand in operands]
+
+
 def _from_last(order: Sequence[Term]) -> LazyArray:
     return LazyArray(order[-1])
 

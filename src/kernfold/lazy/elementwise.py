@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from kernfold.lazy import terms
-from kernfold.lazy.array import LazyArray
+from kernfold.lazy.array import LazyArray, unwrapped
 from kernfold.lazy.catalogue import FUNCTIONS
 from kernfold.lazy.foreign import foreign_functions
 from kernfold.lazy.methods import OVERRIDES
-from kernfold.lazy.operators import unwrap
 from kernfold.lazy.traced.entries import make_recordable
 
 __all__ = [
@@ -91,19 +90,12 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _operands(name: str, *operands: Any) -> list[Any]:
-    if not any(isinstance(operand, LazyArray) for operand in operands):
-        kind = type(operands[0]).__name__
-        raise TypeError(f"{name} takes a lazy array, not a {kind}. Start with kf.rows or kf.cols.")
-    return [unwrap(operand) for operand in operands]
-
-
 def where(condition: Any, if_true: Any, if_false: Any) -> LazyArray:
     """`if_true` where `condition` holds, else `if_false`. The branch not taken adds nothing to a gradient.
 
     The three broadcast, and at least one must be a lazy array. So is the result.
     """
-    return LazyArray(terms.elementwise("where", *_operands("where", condition, if_true, if_false)))
+    return LazyArray(terms.elementwise("where", *unwrapped("where", condition, if_true, if_false)))
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> LazyArray:  # noqa: A002
@@ -111,12 +103,12 @@ def clip(x: Any, min: Any = None, max: Any = None) -> LazyArray:  # noqa: A002
 
     The three broadcast, and at least one must be a lazy array. So is the result.
     """
-    return LazyArray(FUNCTIONS["clip"].build(*_operands("clip", x, min, max)))
+    return LazyArray(FUNCTIONS["clip"].build(*unwrapped("clip", x, min, max)))
 
 
 def round(x: LazyArray, decimals: int = 0) -> LazyArray:  # noqa: A001
     """The nearest number with so many decimals. Halves go to the even one."""
-    return LazyArray(FUNCTIONS["round"].build(*_operands("round", x), decimals))
+    return LazyArray(FUNCTIONS["round"].build(*unwrapped("round", x), decimals))
 
 
 def matern(d2: LazyArray, nu: float) -> LazyArray:
@@ -125,7 +117,7 @@ def matern(d2: LazyArray, nu: float) -> LazyArray:
     With s = sqrt(2 nu d2), it is exp(-s) times 1, 1 + s or 1 + s + s ** 2 / 3. Divide `d2` by the square of the length
     scale first. The derivatives in the points that exist at distance 0, up to order 2 nu - 1, are exact there.
     """
-    return LazyArray(FUNCTIONS["matern"].build(*_operands("matern", d2), nu))
+    return LazyArray(FUNCTIONS["matern"].build(*unwrapped("matern", d2), nu))
 
 
 def _described(function: Any, name: str) -> None:
@@ -140,7 +132,7 @@ def _unary(name: str) -> Callable[[LazyArray], LazyArray]:
     build = FUNCTIONS[name].build
 
     def function(x: LazyArray) -> LazyArray:
-        return LazyArray(build(x._term) if isinstance(x, LazyArray) else build(*_operands(name, x)))
+        return LazyArray(build(x._term) if isinstance(x, LazyArray) else build(*unwrapped(name, x)))
 
     _described(function, name)
     return function
@@ -150,7 +142,7 @@ def _binary(name: str) -> Callable[[Any, Any], LazyArray]:
     build = FUNCTIONS[name].build
 
     def function(first: Any, second: Any, /) -> LazyArray:
-        return LazyArray(build(*_operands(name, first, second)))
+        return LazyArray(build(*unwrapped(name, first, second)))
 
     _described(function, name)
     return function

@@ -1,6 +1,5 @@
 """The functions that start, rearrange, reduce and differentiate lazy arrays."""
 
-import builtins
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from kernfold import _limits as limits
 from kernfold.formula.node import COL, ROW
 from kernfold.lazy import derivatives, indexing, matrices, shapes, terms
 from kernfold.lazy import einsum as contractions
-from kernfold.lazy.array import Array, LazyArray, either_axis, wrap
+from kernfold.lazy.array import Array, LazyArray, either_axis, unwrapped, wrap
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import check_lengths, length_of, whole_number
 from kernfold.lazy.matmul import matmul_with
@@ -115,20 +114,13 @@ def col_index(count: int) -> LazyArray:
     return _indices(count, COL)
 
 
-def _unwrapped(name: str, *operands: Any) -> list[Any]:
-    if not builtins.any(isinstance(operand, LazyArray) for operand in operands):
-        given = f"a {type(operands[0]).__name__}" if operands else "nothing"
-        raise TypeError(f"{name} takes a lazy array, not {given}. Start with kf.rows or kf.cols.")
-    return [unwrap(operand) for operand in operands]
-
-
 def _function(method: Any, name: str | None = None) -> Callable[..., Any]:
     """A method or a property of lazy arrays, as a function."""
     call = method.fget if isinstance(method, property) else method
 
     @functools.wraps(call)  # type: ignore[arg-type]
     def function(x: LazyArray, /, *args: Any, **kwargs: Any) -> Any:
-        _unwrapped(function.__name__, x)
+        unwrapped(function.__name__, x)
         return call(x, *args, **kwargs)  # type: ignore[misc]
 
     function.__name__ = function.__qualname__ = name or function.__name__
@@ -182,7 +174,7 @@ matrix_transpose = _function(LazyArray.mT, "matrix_transpose")
 def _listed(name: str, arrays: Sequence[Any]) -> list[Any]:
     if isinstance(arrays, LazyArray):
         raise TypeError(f"{name} takes a list of arrays, as in kf.{name}([a, b], axis=-1).")
-    return _unwrapped(name, *arrays)
+    return unwrapped(name, *arrays)
 
 
 def concat(arrays: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> LazyArray:
@@ -197,12 +189,12 @@ def stack(arrays: Sequence[Any], axis: int | None = None, *, dim: int | None = N
 
 def one_hot(labels: LazyArray, num_classes: int, *, dtype: Any = "int64") -> LazyArray:
     """A new last axis of length `num_classes` that holds 1 at each label. A label out of range gives only zeros."""
-    return LazyArray(shapes.one_hot(_unwrapped("one_hot", labels)[0], num_classes, dtype))
+    return LazyArray(shapes.one_hot(unwrapped("one_hot", labels)[0], num_classes, dtype))
 
 
 def take(source: Any, indices: Any, axis: int | None = None) -> Any:
     """Indexes a lazy array along `axis`, or looks up lazy indices in a small plain table, as `table[indices]`."""
-    source, indices = _unwrapped("take", source, indices)
+    source, indices = unwrapped("take", source, indices)
     return wrap(indexing.take(source, indices, axis))
 
 
@@ -212,7 +204,7 @@ def take_along_axis(source: Any, indices: Any, axis: int = -1) -> Any:
     Along a pair axis it is an array. Along a trailing axis it is lazy, and an index out of range gives NaN, or 0 among
     integers.
     """
-    source, indices = _unwrapped("take_along_axis", source, indices)
+    source, indices = unwrapped("take_along_axis", source, indices)
     return wrap(indexing.take_along_axis(source, indices, axis))
 
 
@@ -227,7 +219,7 @@ def matmul(
     precision: Precision | None = None,
 ) -> Any:
     """`left @ right`, of which at least one is a lazy array. The shapes and options are those of `LazyArray.matmul`."""
-    left, right = _unwrapped("matmul", left, right)
+    left, right = unwrapped("matmul", left, right)
     return wrap(matmul_with(left, right, device, acc_dtype, prune, rtol, precision))
 
 
@@ -247,7 +239,7 @@ def einsum(
     The options mean what they do for `LazyArray.sum`.
     """
     with Using(changed(prune, rtol, precision)):
-        return wrap(contractions.einsum(subscripts, _unwrapped("einsum", *operands), Options(device, dtype, acc_dtype)))
+        return wrap(contractions.einsum(subscripts, unwrapped("einsum", *operands), Options(device, dtype, acc_dtype)))
 
 
 def solve(a: Any, b: Any) -> LazyArray:
@@ -256,7 +248,7 @@ def solve(a: Any, b: Any) -> LazyArray:
     `b` holds vectors if it has one trailing axis fewer than `a`, else matrices. A singular matrix gives infinities or
     NaN. To solve with the matrix of all pairs, use `kf.linalg.solve`.
     """
-    return LazyArray(matrices.solve(*_unwrapped("solve", a, b)))
+    return LazyArray(matrices.solve(*unwrapped("solve", a, b)))
 
 
 def grad(function: LazyArray, variable: Any) -> LazyArray:
@@ -264,36 +256,36 @@ def grad(function: LazyArray, variable: Any) -> LazyArray:
 
     `variable` is a lazy array that the formula was built from, or a plain array that all pairs share.
     """
-    return LazyArray(derivatives.grad(_unwrapped("grad", function)[0], unwrap(variable)))
+    return LazyArray(derivatives.grad(unwrapped("grad", function)[0], unwrap(variable)))
 
 
 def jacobian(function: LazyArray, variable: Any) -> LazyArray:
     """As `grad`, for values of any shape. Their trailing axes come first, then those of `variable`."""
-    return LazyArray(derivatives.jacobian(_unwrapped("jacobian", function)[0], unwrap(variable)))
+    return LazyArray(derivatives.jacobian(unwrapped("jacobian", function)[0], unwrap(variable)))
 
 
 def jvp(function: LazyArray, variable: Any, vector: Any) -> LazyArray:
     """The Jacobian times `vector`, which has the trailing axes of `variable`. The Jacobian is not formed."""
     return LazyArray(
-        derivatives.jacobian_product("jvp", _unwrapped("jvp", function)[0], unwrap(variable), unwrap(vector))
+        derivatives.jacobian_product("jvp", unwrapped("jvp", function)[0], unwrap(variable), unwrap(vector))
     )
 
 
 def vjp(function: LazyArray, variable: Any, vector: Any) -> LazyArray:
     """`vector`, which has the trailing axes of `function`, times the Jacobian. The Jacobian is not formed."""
     return LazyArray(
-        derivatives.jacobian_product("vjp", _unwrapped("vjp", function)[0], unwrap(variable), unwrap(vector))
+        derivatives.jacobian_product("vjp", unwrapped("vjp", function)[0], unwrap(variable), unwrap(vector))
     )
 
 
 def divergence(field: LazyArray, variable: Any) -> LazyArray:
     """The trace of the Jacobian of `field`, whose last axes are the trailing axes of `variable`."""
-    return LazyArray(derivatives.divergence(_unwrapped("divergence", field)[0], unwrap(variable)))
+    return LazyArray(derivatives.divergence(unwrapped("divergence", field)[0], unwrap(variable)))
 
 
 def laplacian(function: LazyArray, variable: Any) -> LazyArray:
     """The sum of the second derivatives in each component of `variable`."""
-    return LazyArray(derivatives.laplacian(_unwrapped("laplacian", function)[0], unwrap(variable)))
+    return LazyArray(derivatives.laplacian(unwrapped("laplacian", function)[0], unwrap(variable)))
 
 
 make_recordable(globals(), __all__)

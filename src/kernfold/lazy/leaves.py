@@ -1,7 +1,7 @@
 """The same term on other arrays."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kernfold.lazy.terms import Term, as_array, walk
@@ -13,6 +13,13 @@ def laid(leaf: Term, pair_axis: int) -> Term:
     """An array that is read along that axis, though it may have but one entry there, which would be broadcast."""
     twin = copy.copy(leaf)
     twin.step = "array", leaf.dtype, ((pair_axis,), leaf.layout.value)
+    return twin
+
+
+def on_new_args(term: Term, new: Mapping[Term, Term]) -> Term:
+    """A copy of `term` whose arguments are those that `new` has for its own."""
+    twin = copy.copy(term)
+    twin.args = tuple([new[arg] for arg in term.args])
     return twin
 
 
@@ -31,8 +38,7 @@ def with_arrays(root: Term, change: Callable[[Any], Any]) -> Term:
     new: dict[Term, Term] = {}
     place, source = root.place, _source_with_arrays(root, change)
     for term in walk(root):
-        new[term] = twin = copy.copy(term)
-        twin.args = tuple([new[arg] for arg in term.args])
+        new[term] = twin = on_new_args(term, new)
         if source and term.pairs:
             twin.pairs = Pairs(source, term.pairs.turned)
         if term.step[0] == "array":
