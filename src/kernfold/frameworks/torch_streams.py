@@ -37,8 +37,8 @@ def _last_table_owner(launch: Launch) -> object:
     if launch.partition is None:
         return launch
     chosen = settings.current()
-    runner = other if isinstance(other := launch.on_cores(chosen.precision), Launch) else launch
-    return launch if isinstance(pruner := runner.pruner(chosen.prune), str) else pruner
+    pruner = launch.runner(chosen.precision).pruner(chosen.prune)
+    return launch if isinstance(pruner, str) else pruner
 
 
 def ordered_launch(place: Place, problem: Problem, extent: Extent, gpu: int, pairs: Pairs) -> Launch:

@@ -141,11 +141,15 @@ class CudaLaunch(Launch):
 
             self._on_cores = core_launches(self, gpu, route)
 
-    def on_cores(self, precision: settings.Precision) -> Launch | str:
-        return self._on_cores.get(precision, self._obstacle or "they are turned off")
+    def runner(self, precision: settings.Precision) -> Launch:
+        return other if isinstance(other := self._on_cores.get(precision), Launch) else self
+
+    def core_obstacle(self, precision: settings.Precision) -> str:
+        reason = self._on_cores.get(precision, self._obstacle or "they are turned off")
+        return reason if isinstance(reason, str) else ""
 
     def uncompiled(self) -> list[Launch]:
-        if self._on_cores and isinstance(other := self.on_cores(settings.current().precision), Launch):
+        if self._on_cores and (other := self.runner(settings.current().precision)) is not self:
             return other.uncompiled()
         if self._all_pairs or not self._has_rows or not isinstance(self.pruner(settings.current().prune), str):
             return []
@@ -212,6 +216,6 @@ class CudaLaunch(Launch):
             results = into or [memory.empty(shape, dtype) for shape, dtype in self._results]
             through_gpu(self, self._gpu, operands, memory, results)
             return results
-        if self._on_cores and isinstance(other := self.on_cores(settings.current().precision), Launch):
+        if self._on_cores and (other := self.runner(settings.current().precision)) is not self:
             return other.run(operands, memory, into)
         return super().run(operands, memory, into)

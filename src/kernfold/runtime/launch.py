@@ -107,8 +107,12 @@ class Launch:
     def _pair_plan(self, outline: Outline) -> PairPlan:
         return choose_pair_plan(self.problem, self.extent, self.machine, outline)
 
-    def on_cores(self, precision: settings.Precision) -> Launch | str:
-        """The launch that takes this one's place on tensor cores, or why there is none. The CPU gives no reason."""
+    def runner(self, precision: settings.Precision) -> Launch:
+        """The launch that takes this one's place on tensor cores, or else this one."""
+        return self
+
+    def core_obstacle(self, precision: settings.Precision) -> str:
+        """Why it is its own `runner`. The CPU gives no reason."""
         return ""
 
     def uncompiled(self) -> list[Launch]:

@@ -85,8 +85,8 @@ def _cores(launch: Launch, operands: Sequence[Any], memory: Memory) -> dict[str,
 
 def describe(launch: Launch, count: int, operands: Sequence[Any], memory: Memory, with_source: bool) -> str:
     """A call that may prune is probed, and one that does, or that uses tensor cores, is run."""
-    on_cores = launch.on_cores(settings.current().precision)
-    launch = launch if isinstance(on_cores, str) else on_cores
+    precision = settings.current().precision
+    launch, obstacle = launch.runner(precision), launch.core_obstacle(precision)
     (pairs, tasks), (pruning, pruner) = _coverage(launch, count), _pruning(launch, operands, memory)
     schedule, body = (pruner or launch.plan).schedule, body_of(launch.problem)
     if pruner:
@@ -100,7 +100,7 @@ def describe(launch: Launch, count: int, operands: Sequence[Any], memory: Memory
         f"{schedule.chunk} of a block's {schedule.block} columns a step, {columns}",
         **({"blocks": _blocks(launch)} if schedule.registers else {}),
         **(_cores(launch, operands, memory) if schedule.cores else {}),
-        **({"cores": f"no tensor cores, as {on_cores}"} if on_cores and isinstance(on_cores, str) else {}),
+        **({"cores": f"no tensor cores, as {obstacle}"} if obstacle else {}),
         "tasks": tasks,
         "pruning": pruning,
         "cost": f"about {body.operations} operations and {body.exponentials} exp a pair, before the reduction's own",
