@@ -10,9 +10,10 @@ import numpy as np
 from kernfold.formula.node import Shape
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import shapes, terms, trailing
+from kernfold.lazy.accumulating import accumulating_dtype
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import Layout, cached_by_shape
-from kernfold.lazy.reduce import accumulating_dtype, reduce_each
+from kernfold.lazy.reduce import reduce_each
 from kernfold.lazy.selection import rebatched
 from kernfold.lazy.terms import Term
 from kernfold.lazy.values import delivered

@@ -1,7 +1,7 @@
 """The reductions that select values. Each is given the function `reduce`, for its later passes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kernfold import _limits as limits
@@ -11,7 +11,7 @@ from kernfold.frameworks.numpy import NUMPY
 from kernfold.frameworks.place import Place
 from kernfold.lazy import terms, trailing
 from kernfold.lazy.calls import Call
-from kernfold.lazy.jobs import Job, Options, lazily, regrouped
+from kernfold.lazy.jobs import Job, Options, Reduce, lazily, regrouped
 from kernfold.lazy.layout import Layout, whole_number
 from kernfold.lazy.restriction import check_fit
 from kernfold.lazy.span import Span
@@ -19,8 +19,6 @@ from kernfold.lazy.terms import Term, elementwise
 from kernfold.lazy.translate import Part
 from kernfold.lazy.values import delivered
 from kernfold.problem import reductions as kinds
-
-Reduce = Callable[[Term, str, Any, bool, Options], Any]
 
 
 def _has_nothing(term: Term, span: Span) -> bool:

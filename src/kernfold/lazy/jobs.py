@@ -30,6 +30,10 @@ class Options(NamedTuple):
     compensated: bool | None = None
 
 
+# `reduce.reduce`, which the modules under it are given for their later passes.
+Reduce = Callable[[Term, str, Any, bool, Options], Any]
+
+
 class Job(NamedTuple):
     """What one reduction asks of the pass over the pairs, and how it makes its result from what that returns."""
 
@@ -49,6 +53,12 @@ def regrouped(array: Any, span: Span, place: Place, value: Shape) -> Term:
     lengths = [math.prod(shape[axis] for axis in group) for group in (span.axes, kept)]
     array = place.permuted(array.reshape(shape), (*span.axes, *kept)).reshape(lengths)
     return terms.stored_term(array, Layout((), lengths[0], lengths[1], ()))
+
+
+def span_result_term(array: Any, span: Span) -> Term:
+    """A result of reducing `span`, as a term that broadcasts against what was reduced."""
+    at = span.layout.row_axis
+    return terms.stored_term(array, Layout(span.kept[:at], span.kept[at], span.kept[at + 1], span.kept[at + 2 :]))
 
 
 def _counting() -> Problem:

@@ -9,7 +9,7 @@ from kernfold.formula.matrices import LARGEST_MATRIX
 from kernfold.formula.node import COL
 from kernfold.frameworks.numpy import NUMPY
 from kernfold.lazy import reduce, shapes, terms
-from kernfold.lazy.jobs import Options
+from kernfold.lazy.jobs import Options, span_result_term
 from kernfold.lazy.layout import axis_positions, broadcast_layouts
 from kernfold.lazy.span import span_of
 from kernfold.lazy.terms import Term, elementwise
@@ -118,5 +118,5 @@ def linalg_norm(term: Term, order: Any, axis: Any, keepdims: bool) -> Any:
     summed, compared = axes if abs(order) == 1 else axes[::-1]
     sums = norm(term, 1, summed, True, None)
     if not isinstance(sums, Term):
-        sums = reduce.span_result_term(sums, span_of(term.layout, summed, True, "norm"))
+        sums = span_result_term(sums, span_of(term.layout, summed, True, "norm"))
     return reduce.reduce(sums, "max" if order > 0 else "min", (summed, compared), keepdims, None)

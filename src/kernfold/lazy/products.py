@@ -5,12 +5,12 @@ from typing import Any, Final
 from kernfold.formula.dtypes import BOOL, COMPLEXES, FLOATS, INT64, WORKING
 from kernfold.formula.node import COL, Shape
 from kernfold.lazy import shapes, terms, trailing
+from kernfold.lazy.accumulating import accumulating_dtype
 from kernfold.lazy.calls import Call, prepare
 from kernfold.lazy.einsum import einsum
 from kernfold.lazy.jobs import Options
 from kernfold.lazy.layout import Layout, cached_by_shape, fixed, joint_batch, points_layout
 from kernfold.lazy.leaves import laid
-from kernfold.lazy.reduce import accumulating_dtype
 from kernfold.lazy.restriction import check_fit
 from kernfold.lazy.terms import Term
 from kernfold.lazy.translate import Part, Request
