@@ -8,6 +8,7 @@ import argparse
 import difflib
 import importlib
 import inspect
+import pickle
 import re
 from pathlib import Path
 from unittest import mock
@@ -146,6 +147,21 @@ def _is_documented(path, value):
 
 def test_every_public_name_has_a_docstring():
     assert [path for path, value in _everything() if not _is_documented(path, value)] == []
+
+
+def test_every_function_and_class_can_be_sent_to_another_process():
+    modules = [importlib.import_module(f"kernfold{suffix}") for suffix in MODULES]
+    found = [value for module in modules for name in module.__all__ if callable(value := getattr(module, name))]
+    assert kf.linalg.solve in found and pickle.loads(pickle.dumps(found)) == found
+
+
+def test_a_pickled_method_is_the_same_method():
+    lazy = kf.rows(np.ones((2, 3)))
+    for name, member in _members(kf.LazyArray):
+        if inspect.isfunction(member) and not name.startswith("_"):
+            found = pickle.loads(pickle.dumps(getattr(lazy, name)))
+            # These are other names for `matmul`.
+            assert found.__func__ is (kf.LazyArray.matmul if name in ("bmm", "mm", "mv") else member), name
 
 
 def test_every_public_module_is_listed_and_is_an_attribute():

@@ -60,11 +60,11 @@ def _function(name: str, doc: str) -> Callable[..., Any]:
     return method
 
 
-def _conversion(dtype: str) -> Callable[..., Any]:
+def _conversion(name: str, dtype: str) -> Callable[..., Any]:
     def method(self: DenseMethods) -> Any:
         return type(self)(terms.astype(self._term, dtype))
 
-    method.__doc__ = f"The values converted to {dtype}, as a lazy array."
+    method.__name__, method.__doc__ = name, f"The values converted to {dtype}, as a lazy array."
     return method
 
 
@@ -112,6 +112,10 @@ class DenseMethods(Elementwise):
 
     type_as = to
 
+    def dim(self) -> builtins.int:
+        """The number of axes."""
+        return len(self._term.layout.shape)
+
     def where(self, condition: Any, other: Any) -> Any:
         """These values where `condition` holds, else `other`."""
         return OVERRIDES["where"](condition, self, other)
@@ -131,7 +135,6 @@ class DenseMethods(Elementwise):
     cumsum = _function("cumsum", "`cumsum(axis)`: the running sums along a trailing axis.")
     detach = _function("detach", "`detach()`: the same values, through which no derivative passes.")
     diag_embed = _function("diag_embed", "`diag_embed()`: the last trailing axis as the diagonal of a matrix.")
-    dim = _function("ndim", "`dim()`: the number of axes.")
     div = _function("div", "`div(other, *, rounding_mode=None)`: `self / other`, or `self // other` for 'floor'.")
     dot = _function("dot", "`dot(other)`: `self @ other` for a plain vector or matrix.")
     eq = _function("eq", "`eq(other)`: `self == other`.")
@@ -170,10 +173,10 @@ class DenseMethods(Elementwise):
         "`ddof` (or `correction`) defaults to 1 for tensors, and otherwise to 0.",
     )
 
-    bfloat16 = _conversion("bfloat16")
-    bool = _conversion("bool")
-    double = _conversion("float64")
-    float = _conversion("float32")
-    half = _conversion("float16")
-    int = _conversion("int32")
-    long = _conversion("int64")
+    bfloat16 = _conversion("bfloat16", "bfloat16")
+    bool = _conversion("bool", "bool")
+    double = _conversion("double", "float64")
+    float = _conversion("float", "float32")
+    half = _conversion("half", "float16")
+    int = _conversion("int", "int32")
+    long = _conversion("long", "int64")

@@ -57,7 +57,9 @@ def recordable(name: str) -> Callable[[Function], Function]:
 
 def make_recordable(namespace: dict[str, Any], names: Iterable[str], prefix: str = "") -> None:
     for name in names:
-        namespace[name] = recordable(prefix + name)(namespace[name])
+        namespace[name] = entry = recordable(prefix + name)(namespace[name])
+        # Pickle looks for it there, and the module that defined the function may hold just the plain one.
+        entry.__module__ = namespace["__name__"]
 
 
 def recordable_scope(function: Function, *options: str) -> Function:
@@ -71,4 +73,5 @@ def recordable_scope(function: Function, *options: str) -> Function:
             return recorder.Scope(options, args, kwargs)
         return announced(function(*args, **kwargs))
 
+    entry.__module__ = "kernfold"
     return cast(Function, never_compiled(entry))
