@@ -55,6 +55,7 @@ nav:
   - Home: index.md
   - Start:
       - tutorial.md
+      - gallery.md
       - keops.md
   - Guide:
       - interface.md
