@@ -1,1 +1,1 @@
-"""Wide formulas on a GPU's tensor cores. `docs/architecture.md` gives the method."""
+"""Wide formulas on a GPU's tensor cores. `docs/design.md` gives the method."""
