@@ -126,6 +126,16 @@ def test_which_formulas_have_them(formula, dtype, forms, launches):
     assert len(body_of(launches[0].problem).centred) == forms
 
 
+@pytest.mark.parametrize(
+    "step", [lambda K, limit: limit <= K, lambda K, limit: (K / limit).floor()], ids=["comparison", "floor"]
+)
+def test_a_step_sees_the_values_of_dense(step, device, in_forms):
+    x, y = clouds(640, 1, dtype=torch.float32, device=device)
+    K = (-lazy_sqdist(x, y.expand(BLOCK, -1))).exp()
+    limit = kf.rows(K.dense()[:, 0], 0)
+    assert (in_forms(lambda: step(K, limit).sum(1))["products"] == BLOCK).all()
+
+
 def test_large_calls_take_them_unless_the_differences_have_other_users(launches):
     x, y = clouds(5, 6, dtype=torch.float32, grad=True)
     (-lazy_sqdist(x, y) / 0.9).exp().sum(1).sum().backward()

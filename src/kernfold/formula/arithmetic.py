@@ -135,6 +135,8 @@ class Arithmetic:
         self._exact: dict[Node, Node] = {}
         self._fast: dict[Node, Scaled] = {}
         self._must_be_normal: dict[Node, list[Node]] = {}
+        # The exact forms that fast ones read. A later pass must not change how they round.
+        self.kept_exact: list[Node] = []
         never_negative: set[Node] = set()
         unsure_of_sign: set[Node] = set()
         for node in graph.walk(roots):
@@ -142,10 +144,12 @@ class Arithmetic:
             self._exact[node] = exact
             if not node.args or node.depends & PAIR != PAIR or (needs := needs_of(node)) is Argument.EXACT:
                 self._fast[node] = Scaled(exact)
+                self.kept_exact.append(exact)
                 continue
             args = [self._fast[arg] for arg in node.args]
             if needs is Argument.RIGHT_SIGN and node.args[0] in unsure_of_sign:
                 args[0] = Scaled(self._exact[node.args[0]])
+                self.kept_exact.append(args[0].core)
             self._fast[node] = self._lower_fast(node, args)
             if _is_square(node) or node.op == "exp" or (node.op == "add" and never_negative.issuperset(node.args)):
                 never_negative.add(node)

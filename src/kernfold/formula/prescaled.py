@@ -10,7 +10,7 @@ Below, R is the largest |x|, and errors are in units of `eps * (1 + |t|)` for a 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import reduce
 from typing import Final, NamedTuple
 
@@ -110,12 +110,14 @@ def _count_per_pair(roots: Sequence[Node]) -> int:
     return sum(node.depends == PAIR and node.op != "neg" for node in graph.walk(roots))
 
 
-def _rewritten(roots: Sequence[Node], form: Callable[[_Gaussian], tuple[Node, float]]) -> Prescaled | None:
+def _rewritten(
+    roots: Sequence[Node], exact: Container[Node], form: Callable[[_Gaussian], tuple[Node, float]]
+) -> Prescaled | None:
     new: dict[Node, Node] = {}
     conditions = []
     for node in graph.walk(roots):
         new[node] = graph.make(node.op, [new[arg] for arg in node.args], node.attr, (), node.dtype, node.depends)
-        if node.op == "exp2" and node.args[0].op in ("mul", "fma"):
+        if node.op == "exp2" and node.args[0].op in ("mul", "fma") and node not in exact:
             distance, scale, *added = node.args[0].args
             if distance.op == "neg":
                 distance, scale = distance.args[0], -scale
@@ -146,10 +148,10 @@ def _may_expand(roots: Sequence[Node]) -> bool:
     return True
 
 
-def prescaled(roots: Sequence[Node]) -> list[Prescaled]:
-    """Of scalar formulas in their fast form, the cheapest last. None if the differences have other users."""
-    found, count = list[Prescaled](), _count_per_pair(roots)
+def prescaled(roots: Sequence[Node], kept_exact: Sequence[Node]) -> list[Prescaled]:
+    """Of scalar formulas in their fast form, the cheapest last. There are none if the differences have other users."""
+    found, count, exact = list[Prescaled](), _count_per_pair(roots), set(graph.walk(kept_exact))
     for form in (_by_differences, _by_products)[: 1 + _may_expand(roots)]:
-        if (rewritten := _rewritten(roots, form)) and (own := _count_per_pair(rewritten.roots)) < count:
+        if (rewritten := _rewritten(roots, exact, form)) and (own := _count_per_pair(rewritten.roots)) < count:
             found, count = [*found, rewritten], own
     return found

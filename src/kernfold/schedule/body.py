@@ -165,6 +165,7 @@ class Body:
 
         both = list(zip(reductions, scalars, strict=True))
         self.fast: Inputs = [lowered(reduction, formulas, reduction.exact) for reduction, formulas in both]
+        self._kept_exact = arithmetic.kept_exact
         # Whether each factor that was folded is in range. If not, `exact` runs instead.
         self.may_be_fast = _all_normal(arithmetic.folded_factors(flat(self.fast)))
         self.exact: Inputs = [lowered(*pair, exact=True) for pair in both] if self.may_be_fast else self.fast
@@ -211,7 +212,8 @@ class Body:
         only_adds = all(isinstance(reduction, Sum) for reduction in self.reductions)
         if self.has_loops or self.is_long or not (only_adds or self.unshifted):
             return []
-        return [*map(Centred.of, prescaled([self.unshifted] if self.unshifted else flat(self.fast)))]
+        roots = [self.unshifted] if self.unshifted else flat(self.fast)
+        return [*map(Centred.of, prescaled(roots, self._kept_exact))]
 
     @cached_property
     def unshifted(self) -> Node | None:
