@@ -81,6 +81,16 @@ def _compile_for_cuda(problem, schedule, architectures):
 
 
 @needs_nvrtc
+def test_the_forms_of_a_gaussian_fit_shared_memory(launches):
+    """The one coordinate of a column is centred anew for each of the four of a row."""
+    x, y = clouds(5, 6, 4, dtype=torch.float32)
+    (-lazy_sqdist(x, y[:, :1])).exp() @ y[:, :2]
+    schedule = _schedule(launches[0], H100, 10**6, 10**6)
+    assert schedule.prescaled
+    _compile_for_cuda(launches[0].problem, replace(schedule, chunk=1), (90,))
+
+
+@needs_nvrtc
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_cuda_compiles_every_op(name, dtype, launches):
     x, y = clouds(5, 6, 1, dtype=dtype, grad=True)

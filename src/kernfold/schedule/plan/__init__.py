@@ -9,7 +9,7 @@ from kernfold.problem.batches import merged_batch_axes
 from kernfold.problem.problem import Extent, Problem
 from kernfold.schedule.body import body_of
 from kernfold.schedule.plan.cpu import cpu_plan
-from kernfold.schedule.plan.gpu import gpu_plan, gpu_schedules, gpu_workers
+from kernfold.schedule.plan.gpu import fitting_forms, gpu_plan, gpu_schedules, gpu_workers
 from kernfold.schedule.plan.pair_sets import Outline, PairPlan, choose_pair_plan
 from kernfold.schedule.plan.records import (
     BLOCK,
@@ -66,6 +66,6 @@ def choose_plan(problem: Problem, extent: Extent, machine: Machine) -> Plan:
     schedule = completed(plan, problem, extent).schedule
     if plan.span >= _UNSHIFTED_SPAN and body.unshifted and not schedule.registers:
         # Scaling a column pays only where a tile shares the work.
-        prescaled = len(body.centred) if schedule.tile else 0
+        prescaled = fitting_forms(body, schedule.tile) if schedule.tile else 0
         schedule = replace(schedule, unshifted=BLOCK if schedule.tile else schedule.chunk, prescaled=prescaled)
     return plan._replace(schedule=schedule)

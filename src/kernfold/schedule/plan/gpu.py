@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import takewhile
 from typing import Final
 
 from kernfold.formula.dtypes import FLOAT64
 from kernfold.problem.problem import Extent
 from kernfold.problem.reductions import Sum
-from kernfold.schedule.body import Body, words
+from kernfold.schedule.body import Body, Centred, words
 from kernfold.schedule.plan.records import BLOCK, CHAIN, LONGEST_QUEUED_LIST, Multiprocessors, Plan, Schedule, Walk
 from kernfold.schedule.plan.work import Work, ceil_div, largest_power_of_two, span_of
 
@@ -67,6 +68,17 @@ def _tile(column_bytes: int, lanes: int, rows_per_lane: int) -> int:
     return wanted if wanted <= fitting else max(largest_power_of_two(fitting, wanted), BLOCK)
 
 
+def fitting_forms(body: Body, tile: int) -> int:
+    """How many of `body.centred` fit a tile. They may store more of a column than the plain form does."""
+
+    def fits(form: Centred) -> bool:
+        # Each dtype may be padded by a word, and finding the rows' middle takes some memory too.
+        padding = len({node.dtype for node in form.columns.values})
+        return 4 * (words(form.columns.values) + padding) * tile <= _SHARED_BYTES - 1024
+
+    return len([*takewhile(fits, body.centred)])
+
+
 def gpu_schedules(body: Body) -> Iterator[Schedule]:
     """From the most rows a task to the fewest. The bounds keep registers and unrolled code in check."""
     if body.is_long:
@@ -106,8 +118,9 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
     else:
         if only_adds and most_rows >= 8 and loads <= 1:
             # With several loops in one kernel, more resident threads measured faster than more registers.
-            prescaled = len(body.centred)
-            yield replace(schedule(*_LIGHT_SUM), prescaled=prescaled, branch_free=not prescaled)
+            light = schedule(*_LIGHT_SUM)
+            prescaled = fitting_forms(body, light.tile)
+            yield replace(light, prescaled=prescaled, branch_free=not prescaled)
         yield schedule(4 * WARP, largest_power_of_two(most_rows, 4))
     yield schedule(WARP, 1)
 
