@@ -19,8 +19,7 @@ from kernfold.runtime.pool import Job
 from kernfold.runtime.steps import Ready, Route
 from kernfold.runtime.threads import Entry, run_tasks, threads_for
 from kernfold.schedule.blockable import blockable
-from kernfold.schedule.ir import Kernel
-from kernfold.schedule.nest import Program
+from kernfold.schedule.ir import Kernel, Program
 from kernfold.schedule.plan import Schedule
 from kernfold.schedule.programs import build_program
 

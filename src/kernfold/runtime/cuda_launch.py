@@ -19,8 +19,7 @@ from kernfold.runtime.staging import DriverMemory, through_gpu
 from kernfold.runtime.steps import Ready, Route
 from kernfold.schedule.arguments import with_scratch
 from kernfold.schedule.body import body_of
-from kernfold.schedule.ir import Kernel
-from kernfold.schedule.nest import Program
+from kernfold.schedule.ir import Kernel, Program
 from kernfold.schedule.plan import Multiprocessors, Schedule, gpu_workers
 from kernfold.schedule.plan.gpu import core_obstacle
 from kernfold.schedule.programs import build_program

@@ -19,7 +19,7 @@ from kernfold.runtime.pool import side_by_side
 from kernfold.runtime.steps import Ready, Route, Step, dense_steps, staged_steps
 from kernfold.schedule.arguments import ArgumentLayout
 from kernfold.schedule.body import body_of
-from kernfold.schedule.nest import Program
+from kernfold.schedule.ir import Program
 from kernfold.schedule.plan import Machine, Outline, PairPlan, Plan, Schedule, choose_pair_plan, choose_plan
 from kernfold.schedule.plan.pruning import plain_cost
 

@@ -83,6 +83,15 @@ class Kernel(NamedTuple):
     resident: int = 1  # the blocks that must fit a multiprocessor, if it `wants_registers`
 
 
+class Program(NamedTuple):
+    """Unless it prunes: the kernel `fold`, then `merge` if it leaves partial results."""
+
+    kernels: list[Kernel]
+    record_bytes: int
+    # Whether even a task that leaves no partial results may write to its record.
+    works_in_record: bool
+
+
 class Subroutine(NamedTuple):
     """A function of varying values, which is compiled once for all its calls."""
 

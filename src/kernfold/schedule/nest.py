@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import reduce
-from typing import Final, NamedTuple
 
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import INT32, INT64
@@ -16,29 +15,15 @@ from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator
 from kernfold.schedule.blockable import Blockable, blockable
 from kernfold.schedule.blocks import BlockedColumns
 from kernfold.schedule.body import Centred, Inputs, body_of
-from kernfold.schedule.compensated import CompensatedSum
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.interleave import interleave
-from kernfold.schedule.ir import Builder, Cell, Kernel, Library, Value
+from kernfold.schedule.ir import Builder, Kernel, Library, Program, Value
 from kernfold.schedule.plan import BLOCK, Schedule
 from kernfold.schedule.segments import SegmentedEvaluator
 from kernfold.schedule.task import Pair, Task
 from kernfold.schedule.tiles import DirectColumns, StagedColumns
+from kernfold.schedule.unshifted import UnshiftedSum
 from kernfold.schedule.walks import new_task
-
-# Against a smaller total, the terms that underflow in float32 could count.
-_UNSHIFTED_RANGE: Final = (2.0**-70, 2.0**120)
-# Between two looks at the total, where there are no tiles.
-_UNSHIFTED_COLUMNS: Final = 1024
-
-
-class Program(NamedTuple):
-    """Unless it prunes: the kernel `fold`, then `merge` if it leaves partial results."""
-
-    kernels: list[Kernel]
-    record_bytes: int
-    # Whether even a task that leaves no partial results may write to its record.
-    works_in_record: bool
 
 
 class Folding:
@@ -139,42 +124,17 @@ class Folding:
 
     def _visit_unshifted(self, may_be_fast: Value | None, forms: Sequence[Centred], choice: Value) -> Value:
         """Returns the first column that is left."""
-        task, b, term, (accumulator,) = self.task, self.task.builder, self._body.unshifted, self.accumulators
+        task, term, (accumulator,) = self.task, self._body.unshifted, self.accumulators
         assert term and isinstance(accumulator, LogSumExpAccumulator)
-        accepted, reached = Cell(b.const(0, term.dtype)), Cell(task.start, varying=False)
+        total = UnshiftedSum(task, term.dtype, self._evaluator, self._row_values)
         stop = task.stop if may_be_fast is None else may_be_fast.where(task.stop, 0)
         versions = [*((form.columns, form.roots[0]) for form in forms), (self._body.columns, term)]
         for number, (work, own) in enumerate(versions):
             self._columns.work = work
-            self._sum_while_safe(own, choice.equals(number).where(stop, 0) if forms else stop, accepted, reached)
-        accumulator.start_from(accepted.get())
-        return reached.get()
-
-    def _sum_while_safe(self, term: Node, stop: Value, accepted: Cell, reached: Cell) -> None:
-        """Sums whole blocks until some row's total leaves the safe range. The cells keep the last total within it."""
-        task, b, staged = self.task, self.task.builder, self._columns.work.values
-        nodes = graph.walk([term], lambda node: node not in self._row_values and node not in staged)
-        self._evaluator.evaluate([node for node in nodes if not node.depends & COL], [Scope(self._row_values)])
-        total = CompensatedSum(b.const(0, term.dtype))
-        for turn in b.forever():
-            first = reached.get()
-            # Most sums that fail do so at once.
-            most = turn.equals(0).where(b.const(BLOCK, INT64), task.schedule.tile or _UNSHIFTED_COLUMNS)
-            count = (stop - first).at_most(most) & -BLOCK
-            b.leave_if(count <= 0)
-            self._columns.prepare(first)
-            for block in b.loop(0, count.cast(INT32), BLOCK):
-                for offset in b.loop(0, BLOCK, task.schedule.unshifted):
-                    position = block + offset
-                    for ahead in range(task.schedule.unshifted):
-                        scope = self._scope(first, position, ahead)
-                        self._evaluator.evaluate([node for node in nodes if node.depends & COL], [scope])
-                        total.add(scope.known[term])
-                total.settle()
-            value = total.value()
-            b.leave_if(~b.on_all_rows((value >= _UNSHIFTED_RANGE[0]) & (value <= _UNSHIFTED_RANGE[1])))
-            accepted.set(value)
-            reached.set(first + count)
+            own_stop = choice.equals(number).where(stop, 0) if forms else stop
+            total.add_while_safe(own, own_stop, self._columns, self._scope)
+        accumulator.start_from(total.accepted.get())
+        return total.reached.get()
 
     def _visit_tiles(self, nodes: list[Node], inputs: Inputs, may_be_fast: Value | None) -> None:
         for _ in self.task.spans():

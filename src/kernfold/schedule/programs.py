@@ -4,8 +4,7 @@ from kernfold.formula.dtypes import INT32
 from kernfold.problem.problem import Problem
 from kernfold.schedule import nest, pruning
 from kernfold.schedule.arguments import ArgumentLayout
-from kernfold.schedule.ir import Do, Kernel, Library, Ref, When
-from kernfold.schedule.nest import Program
+from kernfold.schedule.ir import Do, Kernel, Library, Program, Ref, When
 from kernfold.schedule.plan import Schedule
 
 

@@ -1,8 +1,7 @@
 """Kernels that skip tiles of columns: a probe for whether that pays, a sort along a curve, and the fold itself."""
 
 from kernfold.problem.problem import Problem
-from kernfold.schedule.ir import Library
-from kernfold.schedule.nest import Program
+from kernfold.schedule.ir import Library, Program
 from kernfold.schedule.plan import Role, Schedule
 from kernfold.schedule.pruning import fold, ordering, probe
 

@@ -12,8 +12,7 @@ from kernfold.problem.problem import Problem
 from kernfold.schedule.accumulators.allowance import claimants_after
 from kernfold.schedule.body import ColumnWork, Inputs
 from kernfold.schedule.evaluate import Scope
-from kernfold.schedule.ir import Cell, Library, Value
-from kernfold.schedule.nest import Program
+from kernfold.schedule.ir import Cell, Library, Program, Value
 from kernfold.schedule.plan import BLOCK, Schedule
 from kernfold.schedule.prunable import prunable
 from kernfold.schedule.pruning.bounded import BoundedFolding

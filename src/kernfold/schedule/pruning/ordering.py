@@ -13,8 +13,7 @@ from typing import Final
 from kernfold.formula.dtypes import INT32, INT64
 from kernfold.formula.node import COL, ROW
 from kernfold.problem.problem import Problem
-from kernfold.schedule.ir import Cell, Kernel, Library, Value
-from kernfold.schedule.nest import Program
+from kernfold.schedule.ir import Cell, Kernel, Library, Program, Value
 from kernfold.schedule.plan import Schedule
 from kernfold.schedule.plan.pruning import MERGE_BITS
 from kernfold.schedule.prunable import Prunable, prunable

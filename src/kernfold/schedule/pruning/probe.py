@@ -13,8 +13,7 @@ from kernfold.formula.node import COL, ROW, Node
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import KMin, Max, Min
 from kernfold.schedule.accumulators.allowance import FEWEST_CLAIMANTS
-from kernfold.schedule.ir import Cell, Kernel, Library, Value
-from kernfold.schedule.nest import Program
+from kernfold.schedule.ir import Cell, Kernel, Library, Program, Value
 from kernfold.schedule.plan import Schedule
 from kernfold.schedule.plan.pruning import PROBE_TASKS
 from kernfold.schedule.pruning.bounded import BoundedFolding

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from kernfold.problem.problem import Problem
 from kernfold.schedule.body import body_of
-from kernfold.schedule.ir import Builder, Kernel, Library
-from kernfold.schedule.nest import Program, merging_kernels
+from kernfold.schedule.ir import Builder, Kernel, Library, Program
+from kernfold.schedule.nest import merging_kernels
 from kernfold.schedule.plan import Schedule
 from kernfold.schedule.task import Task
 from kernfold.schedule.tensor_cores import packing, selections, sums
