@@ -14,7 +14,7 @@ from kernfold.formula import node as graph
 from kernfold.formula.dtypes import FLOATS
 from kernfold.formula.node import COL, PAIR, ROW, Node
 from kernfold.formula.tensors import VIEWS
-from kernfold.problem.problem import Extent, Problem, pose, rewritten
+from kernfold.problem.problem import Extent, Problem, formulas_of, pose, rewritten
 from kernfold.problem.reductions import Dense
 
 _NARROWEST: Final = 8
@@ -84,7 +84,7 @@ def _reading(formulas: Sequence[Node], stored: dict[Node, Node]) -> list[Node]:
 @lru_cache(maxsize=256)
 def hoisting(problem: Problem, side: int = COL, with_slices: bool = False) -> Hoisting | None:
     """`with_slices`, the components of each value lie in the order in which pairs read them."""
-    formulas = [formula for reduction in problem.reductions for formula in reduction.formulas]
+    formulas = formulas_of(problem.reductions)
     read = (_under(_IN_ORDER if with_slices else VIEWS, each) for each in _read_by_pairs(problem, formulas, side))
     values = list(filter(_is_worth_storing, dict.fromkeys(read)))
     if not values:

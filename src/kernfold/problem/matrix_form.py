@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from kernfold.formula import node as graph
 from kernfold.formula.dtypes import FLOATS
 from kernfold.formula.node import COL, PAIR, ROW, Node, apply
-from kernfold.problem.problem import Problem
+from kernfold.problem.problem import Problem, formulas_of
 from kernfold.problem.reductions import FROM_A_MEAN, Reduction, SoftmaxSum, Sum
 
 # The fewest components that are worth a matrix product.
@@ -217,6 +217,6 @@ def _wide_sums(reduction: Reduction) -> tuple[WideSum, ...]:
 def matrix_form(problem: Problem) -> MatrixForm | None:
     """None if the problem has no such part. The vectors of a point must be operands, as `hoisting` makes them."""
     wide_sums = tuple(map(_wide_sums, problem.reductions))
-    nodes = graph.walk(formula for reduction in problem.reductions for formula in reduction.formulas)
+    nodes = graph.walk(formulas_of(problem.reductions))
     contractions = tuple(filter(None, map(contraction, nodes)))
     return MatrixForm(contractions, wide_sums) if contractions or any(wide_sums) else None

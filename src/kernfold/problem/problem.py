@@ -54,7 +54,7 @@ class Problem:
 
     def __repr__(self) -> str:
         """All of it, and alike in every process."""
-        nodes = graph.walk(formula for reduction in self.reductions for formula in reduction.formulas)
+        nodes = graph.walk(formulas_of(self.reductions))
         at = {node: position for position, node in enumerate(nodes)}
         roots = [[at[formula] for formula in reduction.formulas] for reduction in self.reductions]
         return f"Problem({self.reductions}, {roots}, {[(node, [at[arg] for arg in node.args]) for node in nodes]})"
@@ -66,7 +66,7 @@ class Problem:
     @cached_property
     def numbers_pairs(self) -> bool:
         """Whether it needs the place of each pair in its pair set."""
-        nodes = graph.walk(formula for reduction in self.reductions for formula in reduction.formulas)
+        nodes = graph.walk(formulas_of(self.reductions))
         return (
             graph.index(PAIR) in nodes
             or any(leaf.attr[1] == (PAIR,) for leaf in self.leaves)
@@ -107,14 +107,18 @@ class Problem:
 _shared = lru_cache(maxsize=1024)(Problem)
 
 
+def formulas_of(reductions: Sequence[Reduction]) -> list[Node]:
+    return [formula for reduction in reductions for formula in reduction.formulas]
+
+
 def _operand_leaves(reductions: Sequence[Reduction]) -> list[Node]:
-    nodes = graph.walk(formula for reduction in reductions for formula in reduction.formulas)
+    nodes = graph.walk(formulas_of(reductions))
     return [node for node in nodes if node.op in ("array", "number")]
 
 
 def rewritten(reductions: Sequence[Reduction], rewrite: Callable[[list[Node]], list[Node]]) -> tuple[Reduction, ...]:
     """The reductions after one pass over all their formulas."""
-    formulas = iter(rewrite([formula for reduction in reductions for formula in reduction.formulas]))
+    formulas = iter(rewrite(formulas_of(reductions)))
     return tuple(reduction.over([next(formulas) for _ in reduction.formulas]) for reduction in reductions)
 
 

@@ -11,7 +11,7 @@ from kernfold.formula.node import COL, LOOPS, PAIR, Node
 from kernfold.formula.rolling import rolled_components, rolled_sums, without_short_tables
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import SoftmaxSum, Sum
-from kernfold.schedule.body import Body, Inputs, body_of, flat, instructions
+from kernfold.schedule.body import Body, Inputs, arranged_as, body_of, flat, instructions
 
 # A sum with more components is a product, and is kept in memory.
 WIDEST_UNBLOCKED: Final = 7
@@ -83,8 +83,7 @@ def _rolled(body: Body, inputs: Inputs) -> tuple[list[Nest], Inputs] | None:
                 return None
             nests[at], rolled[at][kind is SoftmaxSum :] = found[0], [[node] for node in found[1]]
     nodes = without_short_tables(flat(rolled))
-    roots = iter(rolled_sums(nodes) if _has_wide_rows(body) else nodes)
-    return nests, [[[next(roots) for _ in components] for components in each] for each in rolled]
+    return nests, arranged_as(rolled, rolled_sums(nodes) if _has_wide_rows(body) else nodes)
 
 
 class Blockable(NamedTuple):

@@ -10,7 +10,7 @@ A task takes a tile of columns at a time, in three steps that pass values throug
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
-from kernfold.formula.dtypes import BOOL, INT32, INT64
+from kernfold.formula.dtypes import INT64
 from kernfold.formula.node import ROW, Node
 from kernfold.schedule.accumulators.base import Accumulator, Chunk, PerComponent
 from kernfold.schedule.accumulators.exponentials import SoftmaxSumAccumulator
@@ -19,6 +19,7 @@ from kernfold.schedule.blockable import Blockable, Product, at_each_column
 from kernfold.schedule.compensated import CompensatedSum, plus_products
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import Cell, Value
+from kernfold.schedule.storage import held_dtype
 from kernfold.schedule.task import Slots, Task
 
 
@@ -42,7 +43,7 @@ class BlockedColumns:
         }
 
     def _new_tile(self, dtype: str) -> Slots:
-        stored = INT32 if dtype == BOOL else dtype
+        stored = held_dtype(dtype)
         return self._task.scratch(stored, self._task.reserve_scratch(stored, self._task.schedule.block))
 
     def _keep(self, node: Node, position: Value, scope: Scope) -> None:

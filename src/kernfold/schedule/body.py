@@ -19,7 +19,7 @@ from kernfold.formula.ops import OPS
 from kernfold.formula.prescaled import Prescaled, prescaled
 from kernfold.formula.scalars import result_nest, scalarise
 from kernfold.problem.matrix_form import NARROWEST
-from kernfold.problem.problem import Problem
+from kernfold.problem.problem import Problem, formulas_of
 from kernfold.problem.reductions import LogSumExp, Reduction, Sum, WeightedLogSumExp
 
 # For each reduction, for each of its inputs, the components.
@@ -49,6 +49,12 @@ _MOST_INLINED: Final = 1400
 
 def flat(inputs: Inputs) -> list[Node]:
     return [node for reduction in inputs for components in reduction for node in components]
+
+
+def arranged_as(inputs: Inputs, nodes: Iterable[Node]) -> Inputs:
+    """The inverse of `flat`, with `nodes` in the places of those of `inputs`."""
+    remaining = iter(nodes)
+    return [[[next(remaining) for _ in components] for components in reduction] for reduction in inputs]
 
 
 def _two_factors(term: Node) -> Sequence[Node]:
@@ -145,10 +151,6 @@ class Centred(NamedTuple):
         per_pair = [node for node in nodes if node.depends == PAIR]
         return Centred(form.conditions, _column_work(nodes, form.roots), per_pair, form.roots)
 
-    def arranged_as(self, inputs: Inputs) -> Inputs:
-        roots = iter(self.roots)
-        return [[[next(roots) for _ in components] for components in each] for each in inputs]
-
 
 class Body:
     def __init__(self, reductions: Sequence[Reduction]) -> None:
@@ -203,7 +205,7 @@ class Body:
     @cached_property
     def has_vectors(self) -> bool:
         """Whether some value of a pair is wide enough for a matrix product."""
-        nodes = graph.walk(formula for reduction in self.reductions for formula in reduction.formulas)
+        nodes = graph.walk(formulas_of(self.reductions))
         return any(node.size >= NARROWEST and node.depends for node in nodes)
 
     @cached_property

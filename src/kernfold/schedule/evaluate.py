@@ -6,12 +6,12 @@ from itertools import groupby
 from typing import Final, NamedTuple
 
 from kernfold.formula import node as graph
-from kernfold.formula.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, ITEMSIZE, LARGEST
+from kernfold.formula.dtypes import FLOAT64, FLOATS, INT64, ITEMSIZE, LARGEST
 from kernfold.formula.loops import LONGEST_PLAIN_SUM, Counter, Nest, loop_body
 from kernfold.formula.node import COL, LOOPS, PAIR, ROW, Node
 from kernfold.schedule.compensated import CompensatedSum, plus_products
 from kernfold.schedule.ir import GROUP_BYTES, Cell, Ref, Value
-from kernfold.schedule.storage import widened
+from kernfold.schedule.storage import held_dtype, widened
 from kernfold.schedule.task import Pair, Slots, Task
 
 # Terms of a sum over a wide axis that are added plainly before a compensated step.
@@ -198,7 +198,7 @@ class Evaluator:
 
     def _stored(self, node: Node, ahead: int = 0) -> Slots:
         """The scratch memory of a table, or of one value."""
-        dtype = INT32 if node.dtype == BOOL else node.dtype
+        dtype = held_dtype(node.dtype)
         if (node, ahead) not in self._places:
             self._places[node, ahead] = self._task.reserve_scratch(dtype, node.attr.size if node.op == "table" else 1)
         return self._task.scratch(dtype, self._places[node, ahead])

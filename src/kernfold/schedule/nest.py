@@ -14,7 +14,7 @@ from kernfold.schedule.accumulators.base import Accumulator, Chunk
 from kernfold.schedule.accumulators.exponentials import LogSumExpAccumulator
 from kernfold.schedule.blockable import Blockable, blockable
 from kernfold.schedule.blocks import BlockedColumns
-from kernfold.schedule.body import Centred, Inputs, body_of
+from kernfold.schedule.body import Centred, Inputs, arranged_as, body_of
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.interleave import interleave
 from kernfold.schedule.ir import Builder, Kernel, Library, Program, Value
@@ -90,7 +90,7 @@ class Folding:
             for number, form in enumerate(forms):
                 with b.when(choice.equals(number)):
                     self._columns.work = form.columns
-                    self._visit_tiles(form.per_pair, form.arranged_as(body.fast), None)
+                    self._visit_tiles(form.per_pair, arranged_as(body.fast, form.roots), None)
             with b.when(choice.equals(len(forms))):
                 self._columns.work = body.columns
                 self._visit_tiles(body.fast_per_pair, body.fast, may_be_fast)

@@ -11,7 +11,7 @@ from kernfold.formula.node import COL, PAIR, ROW, Node
 from kernfold.formula.ops.intervals import ALWAYS
 from kernfold.problem.problem import Problem
 from kernfold.problem.reductions import LogSumExp, Reduction, Selection, SoftmaxSum, Sum
-from kernfold.schedule.body import body_of, instructions
+from kernfold.schedule.body import body_of, flat, instructions
 
 # With more, tiles of any likely number of points all lie next to each other.
 MOST_COORDINATES: Final = 12
@@ -70,7 +70,7 @@ class Prunable:
             return "nothing in the formula falls off with a distance"
         if len(self.coordinates) > MOST_COORDINATES:
             return f"the points have over {MOST_COORDINATES} coordinates"
-        roots = [node for inputs in body.fast for components in inputs for node in components]
+        roots = flat(body.fast)
         self.ranges = enclosures(roots)
         if any(self.ranges[root].unsure is ALWAYS for root in roots):
             return "the formula has an operation without a bound"

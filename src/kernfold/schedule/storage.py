@@ -1,11 +1,16 @@
-"""Operands that are stored in a type that kernels do not compute in."""
+"""Values that lie in memory in another type than kernels compute them in."""
 
 from typing import Final
 
-from kernfold.formula.dtypes import FLOAT32, INT32, INT64
+from kernfold.formula.dtypes import BOOL, FLOAT32, INT32, INT64
 from kernfold.schedule.ir import Value
 
 _READ_AS: Final = {"float16": "uint16", "bfloat16": "uint16", "uint32": INT32}
+
+
+def held_dtype(dtype: str) -> str:
+    """Of a value that a kernel leaves in a tile, a table or scratch memory. A boolean takes a whole word."""
+    return INT32 if dtype == BOOL else dtype
 
 
 def pointer_dtype(stored: str) -> str:

@@ -6,11 +6,12 @@ from contextlib import nullcontext
 from functools import reduce
 from typing import NamedTuple
 
-from kernfold.formula.dtypes import BOOL, INT32, INT64, ITEMSIZE
+from kernfold.formula.dtypes import INT64, ITEMSIZE
 from kernfold.formula.node import Node
 from kernfold.schedule.body import Body, ColumnWork
 from kernfold.schedule.evaluate import Evaluator, Scope
 from kernfold.schedule.ir import GROUP_BYTES, Value
+from kernfold.schedule.storage import held_dtype
 from kernfold.schedule.task import Pair, Task
 
 
@@ -43,7 +44,7 @@ class _Place(NamedTuple):
 def _places(work: ColumnWork, length: int) -> tuple[dict[Node, _Place], Counter[str]]:
     """With the size of each tile. The values of a column fill whole loads, and one or two that are over lie apart."""
     places, sizes = dict[Node, _Place](), Counter[str]()
-    dtypes = {node: INT32 if node.dtype == BOOL else node.dtype for node in work.values}
+    dtypes = {node: held_dtype(node.dtype) for node in work.values}
     for dtype in dict.fromkeys(dtypes.values()):
         own, per_load = [node for node in work.values if dtypes[node] == dtype], GROUP_BYTES // ITEMSIZE[dtype]
         over = len(own) % per_load

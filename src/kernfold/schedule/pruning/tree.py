@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernfold.formula.dtypes import BOOL, FLOATS, INT32, INT64, ITEMSIZE
+from kernfold.formula.dtypes import FLOATS, INT32, INT64, ITEMSIZE
 from kernfold.formula.enclosure import end_of
 from kernfold.formula.node import COL, Node
 from kernfold.schedule.ir import GROUP_BYTES, Cell, Kernel, Value
 from kernfold.schedule.pruning.task import ItemTask, PrunedTask
+from kernfold.schedule.storage import held_dtype
 from kernfold.schedule.task import quotient_and_rest
 
 
@@ -25,7 +26,7 @@ class Records:
         self.places: dict[Node, tuple[str, int]] = {}
         counts: Counter[str] = Counter()
         for value in values:
-            dtype = INT32 if value.dtype == BOOL else value.dtype
+            dtype = held_dtype(value.dtype)
             self.places[value] = dtype, counts[dtype]
             counts[dtype] += repeats
         self.bytes, self._starts, self._counts = 0, {}, counts

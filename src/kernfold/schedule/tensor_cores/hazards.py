@@ -9,6 +9,7 @@ from kernfold.formula.dtypes import FLOATS
 from kernfold.formula.node import Node, apply
 from kernfold.formula.ops import OPS, Argument
 from kernfold.formula.ops.record import constant
+from kernfold.problem.problem import formulas_of
 from kernfold.problem.reductions import LogSumExp, Reduction
 
 
@@ -48,7 +49,7 @@ def _is_step(node: Node) -> bool:
 
 
 def find(reductions: Sequence[Reduction], leaves: Sequence[Node]) -> Hazards:
-    moved = above([formula for each in reductions for formula in each.formulas], leaves)
+    moved = above(formulas_of(reductions), leaves)
     scores = [each.formulas[0] for each in reductions if isinstance(each, LogSumExp) and "shift" in each.keep]
     scores += [node.args[0] for node in moved if node.op == "shifted_exp"]
     terms = dict.fromkeys(term for score in scores for term in _terms(score, moved))

@@ -7,9 +7,10 @@ from collections.abc import Hashable, Mapping
 from enum import Enum
 from typing import Final, NamedTuple
 
-from kernfold.formula.dtypes import BOOL, FLOAT64, INT32, INT64, ITEMSIZE
+from kernfold.formula.dtypes import FLOAT64, INT32, INT64, ITEMSIZE
 from kernfold.formula.node import COL, ROW
 from kernfold.schedule.ir import Value
+from kernfold.schedule.storage import held_dtype
 from kernfold.schedule.task import Task
 
 # Four lanes, a quad, share each row and each column. Together they load a slab of it, 16 bytes each.
@@ -85,7 +86,7 @@ class Sheets:
     def new_scalars(self, side: int, dtypes: Mapping[Hashable, str]) -> Scalars:
         places, size = {}, 0
         for key, dtype in dtypes.items():
-            places[key] = size, (stored := INT32 if dtype == BOOL else dtype)
+            places[key] = size, (stored := held_dtype(dtype))
             size += ITEMSIZE[stored]
         return Scalars(self.new(side, size), places)
 

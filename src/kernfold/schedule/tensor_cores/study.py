@@ -13,7 +13,7 @@ from kernfold.formula.enclosure import RULES
 from kernfold.formula.node import COL, ROW, Node
 from kernfold.formula.scalars import scalarise
 from kernfold.problem.matrix_form import Contraction, WideSum, matrix_form
-from kernfold.problem.problem import Problem
+from kernfold.problem.problem import Problem, formulas_of
 from kernfold.problem.reductions import Dense, LogSumExp, Reduction, Selection, SoftmaxSum, Sum
 from kernfold.schedule.body import Body, body_of, flat, words
 from kernfold.schedule.tensor_cores import hazards
@@ -166,7 +166,7 @@ class _Planner:
                 softmax = self._problem.reductions[packed_sum.position]
                 reductions.append(LogSumExp(softmax.formulas[:1], softmax.keep))
         reductions = [each.over(_reading(each.formulas, self._leaves)) for each in reductions]
-        nodes = graph.walk(formula for each in reductions for formula in each.formulas)
+        nodes = graph.walk(formulas_of(reductions))
         leaves = [node for node in nodes if node in self._contractions]
         found = hazards.Hazards() if self.selects else hazards.find(reductions, leaves)
         watched: list[Reduction] = [*(LogSumExp((each,)) for each in found.scores), *(Dense((e,)) for e in found.steps)]

@@ -4,7 +4,7 @@ import math
 from typing import Final
 
 from kernfold.backends.cpu.maths.coefficients import ATANH, LOG10_2
-from kernfold.backends.cpu.maths.common import floor, polynomial, power_of_two, sqrt
+from kernfold.backends.cpu.maths.common import floor, has_sign_bit, polynomial, power_of_two, sqrt
 from kernfold.backends.cpu.maths.exponential import EXP2
 from kernfold.backends.portable import copysign
 from kernfold.formula.dtypes import (
@@ -113,6 +113,6 @@ def power(base: Value, exponent: Value) -> Value:
     is_whole = floor(exponent).equals(exponent)
     is_odd = is_whole & ~floor(exponent * 0.5).equals(exponent * 0.5)
     result = (size.equals(1) & (abs(exponent) >= math.inf)).where(1, result)
-    result = ((base.bits_as(SAME_WIDTH_INT[dtype]) < 0) & is_odd).where(-result, result)
+    result = (has_sign_bit(base) & is_odd).where(-result, result)
     result = ((base < 0) & (size < math.inf) & ~is_whole).where(math.nan, result)
     return (exponent.equals(0) | base.equals(1)).where(1, exponent.equals(1).where(base, result))
