@@ -101,9 +101,8 @@ def _by_products(gaussian: _Gaussian) -> tuple[Node, float]:
     for row, col in zip(gaussian.rows, gaussian.cols, strict=True):
         exponent = apply("fma", row * 2, apply("floored", apply("capped", col, _FAR), -_FAR), exponent)
     exponent += own_part(gaussian.rows, [0, ROW])
-    return sum((each for each in gaussian.added if each.depends == PAIR), exponent), expansion_radius(
-        len(gaussian.rows)
-    )
+    exponent = sum((each for each in gaussian.added if each.depends == PAIR), exponent)
+    return exponent, expansion_radius(len(gaussian.rows))
 
 
 def _count_per_pair(roots: Sequence[Node]) -> int:

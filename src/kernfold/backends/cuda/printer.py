@@ -144,18 +144,15 @@ def _device_function(result: str, name: str, parameters: Iterable[Ref], lines: l
     return _Function(f'extern "C" __device__ __noinline__ {result} {name}({listed})', lines)
 
 
+def _read_by(statement: Statement) -> Sequence[Ref]:
+    if isinstance(statement, Do):
+        return statement.args
+    return (statement.start, statement.stop) if isinstance(statement, Loop) else (statement.condition,)
+
+
 def _segment_call(body: list[Statement], segments: list[_Function]) -> str:
     """A segment hands its results on through scratch memory, so it takes what it reads by value."""
-    read: dict[Ref, None] = {}
-    for each in statements(body):
-        refs = (
-            each.args
-            if isinstance(each, Do)
-            else (each.start, each.stop)
-            if isinstance(each, Loop)
-            else [each.condition]
-        )
-        read.update(dict.fromkeys(refs))
+    read = dict.fromkeys(ref for each in statements(body) for ref in _read_by(each))
     own = defined_in(body)
     name, inputs = f"segment{len(segments)}", [ref for ref in read if ref.name and ref not in own]
     lines = _block(body, "  ", segments)

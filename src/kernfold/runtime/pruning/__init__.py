@@ -1,1 +1,1 @@
-"""Calls that skip pairs: the settings in force, and the launches that probe, sort and fold."""
+"""Calls that skip pairs: whether one can, and the launches that probe, sort and fold."""

@@ -20,10 +20,8 @@ class Groups:
         self.rows, self.cols, self.batches = extent.rows, extent.cols, math.prod(extent.batch)
         self.col_batches = 1 if shares_cols else self.batches
         self.totals = self.rows * self.batches, self.cols * self.col_batches
-        self._partition, self._listed = (
-            partition,
-            {name: listed[name] for name in ("row_order", "col_order") if name in listed},
-        )
+        self._partition = partition
+        self._listed = {name: listed[name] for name in ("row_order", "col_order") if name in listed}
         self._bounds = partition.bounds() if partition else np.array([[0, 0], [self.rows, self.cols]])
         self._heights, self._widths = np.diff(self._bounds, axis=0).T
         self.segments, self.most_cols = len(self._heights), int(self._widths.max())

@@ -132,11 +132,9 @@ def with_lanes(body: Body, schedule: Schedule, lanes: int) -> Schedule:
 
 def fitted_to_work(schedule: Schedule, instructions: int) -> Schedule:
     """Unrolling would save a small call microseconds, and cost NVRTC a tenth of a second or more."""
-    return (
-        replace(schedule, chunk=min(schedule.chunk, 2), block=BLOCK, prescaled=0)
-        if instructions < SMALL_CALL
-        else schedule
-    )
+    if instructions >= SMALL_CALL:
+        return schedule
+    return replace(schedule, chunk=min(schedule.chunk, 2), block=BLOCK, prescaled=0)
 
 
 def step_cost(body: Body, work: Work, schedule: Schedule) -> float:

@@ -76,22 +76,16 @@ class _Probe(BoundedFolding):
         spread = Spread(b, self._study.coordinate_dtype)
         for position in b.loop(0, _SPREAD_SAMPLES):
             spread.add(self._coordinates(position), self._coordinates(position + _SPREAD_SAMPLES))
-        sides = [
-            b.op(
-                "exp2",
-                b.op(
-                    "log2",
-                    b.op("div", task.size(name).cast(FLOAT32), task.extent_of(axis, task.segment)[1].cast(FLOAT32)),
-                )
-                * (1 / width),
-            )
-            for axis, name in ((ROW, "rows_per_task"), (COL, "leaf"))
-        ]
+
+        def side(axis: int, name: str) -> Value:
+            """Of the cube that so many even points take up, as a share of that of all."""
+            share = task.size(name).cast(FLOAT32) / task.extent_of(axis, task.segment)[1].cast(FLOAT32)
+            return b.op("exp2", b.op("log2", share) * (1 / width))
+
+        of_rows, of_leaf = side(ROW, "rows_per_task"), side(COL, "leaf")
         # Even points are typically this share of the side of their cube apart.
         apart = width / (width + 3)
-        return spread.typical() * ((sides[0] * _ROW_REACH + sides[1]) * (0.5 / apart)).cast(
-            self._study.coordinate_dtype
-        )
+        return spread.typical() * ((of_rows * _ROW_REACH + of_leaf) * (0.5 / apart)).cast(self._study.coordinate_dtype)
 
     def visit_columns(self) -> None:
         task, body, b = self.task, self._body, self.task.builder

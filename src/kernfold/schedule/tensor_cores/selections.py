@@ -29,12 +29,8 @@ class _Search:
     def __init__(self, task: Task, problem: Problem, study: Study) -> None:
         (sweep,), (reduction,), b = study.sweeps, problem.reductions, task.builder
         assert isinstance(reduction, Selection)
-        self._task, self._b, self._largest_wins, shape = (
-            task,
-            b,
-            reduction.largest_wins,
-            tiling(study, sweep, task.schedule),
-        )
+        self._task, self._b, self._largest_wins = task, b, reduction.largest_wins
+        shape = tiling(study, sweep, task.schedule)
         self.folding = Folding(task, problem, problem.reductions)
         self._warp = Warp(Stages(task, study, sweep, shape))
         (self._range,) = ranges_of(sweep, [sweep.formula(0)])

@@ -103,7 +103,7 @@ class Binder:
     """Finds the sheets of a task's batch."""
 
     def __init__(self, task: Task, sheets: Sheets) -> None:
-        b, self._point_bytes = task.builder, sheets.point_bytes
+        b = task.builder
         self._counts = {
             side: (count + (PADDING - 1)) & -PADDING for side, count in ((COL, task.cols), (ROW, task.rows))
         }
