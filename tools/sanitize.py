@@ -54,6 +54,10 @@ FOREIGN_READS = {
     "test_linearize": "direct_copy_kernel",
     "test_block_sparse_convolution": "reduce_kernel",
 }
+# initcheck misses that XLA has set the counter of a loop, which it copies from a constant.
+XLA_COUNTERS = re.compile(
+    r"(?m)^=+ .*(Uninitialized|Host API).* of size 8 bytes\n.*(loop_\w+_fusion|cudaMemcpy source).*\n"
+)
 NO_FINDING = re.compile(r"COMPUTE-SANITIZER|SUMMARY|Error buffer overflow|by thread|Address 0x")
 
 _calls = Counter()
@@ -83,6 +87,7 @@ def reports(log, start=0, test=None):
         text = file.read().decode(errors="replace")
     foreign = "|".join(kernels for part, kernels in FOREIGN_READS.items() if test is None or part in test)
     text = re.sub(rf"(?m)^=+ Uninitialized __global__.*\n.*({foreign}).*\n", "", text)
+    text = XLA_COUNTERS.sub("", text) if test is None or "test_jax.py" in test else text
     counts = Counter(line[:300] for line in re.findall(r"(?m)^=* *([^=\s].*)", text) if not NO_FINDING.search(line))
     return "".join(f"{count:>7} {line}\n" for line, count in [*counts.items()][:30])
 
@@ -150,7 +155,7 @@ def nothing_is_reported(request, monkeypatch):
     known = os.path.getsize(log := os.environ["SANITIZER_LOG"])
     yield
     torch.cuda.synchronize()
-    if new := reports(log, known, request.node.name):
+    if new := reports(log, known, request.node.nodeid):
         pytest.fail(new, pytrace=False)
 
 
