@@ -288,6 +288,7 @@ SUITES = {
         Job("gradients", 102_400, must=2.2, aim=3.5),
         Job("Gaussian", 512, 10_240_000, must=80, aim=200),
         *_variants(102_400, must=1.8),
+        *(Job("Gaussian", *sizes, bandwidth=0.15) for sizes in ([102_400], [99_297, 108_424])),
         Job("Gaussian", 102_400, must=1.2, aim=2, dtype=torch.float64),
         Job("Matern 5/2", 102_400, must=1.2, aim=3, dimension=8, columns=16),
         Job("kf.matern", 102_400, must=1.2, aim=3, dimension=8, columns=16),

@@ -124,8 +124,17 @@ def causal():
     return torch.allclose(got, want[0, 0], atol=1e-5)
 
 
+def bfloat16():
+    job = Job("attention", POINTS, dimension=64, columns=64, dtype=torch.bfloat16, peer="torch")
+    inputs = job.inputs("cuda")
+    with kf.precision("fast"):
+        (seconds, results), (peer, _) = (timed(functools.partial(run, *inputs)) for run in (job.kernfold, job.run_peer))
+    print(f"Attention in bfloat16, fast: {1e3 * seconds:.3g} ms, and {1e3 * peer:.3g} ms in torch")
+    return job.error(results, *inputs) <= job.largest_error
+
+
 def main():
-    parts = {part.__name__: part for part in (widths, safeguards, causal)}
+    parts = {part.__name__: part for part in (widths, safeguards, causal, bfloat16)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     options = parser.parse_args()

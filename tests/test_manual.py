@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import pytest
 from markdown_it import MarkdownIt
+from PIL import Image
 from ranks import torchrun
 from support import run_python
 
@@ -160,6 +161,15 @@ def test_the_files_that_it_names_exist():
     assert {"schedule/nest.py", "tests/portable/"} <= named
     sources = (path for path in named if not path.startswith(("build/", ".platforms/")))
     assert [path for path in sources if not any((at / path).exists() for at in (ROOT, ROOT / "src/kernfold"))] == []
+
+
+def test_the_headline_ratios_are_those_of_the_chart_and_of_the_performance_page():
+    speed = read("README.md").partition("## Speed")[2].partition("\n## ")[0]
+    with Image.open(ROOT / "docs" / "pictures" / "speed.png") as chart:
+        table = chart.info["Description"]
+    assert table in speed, "Run tools/draw_speed.py."
+    ratios = re.findall(r" [\d.,]+x ", table)
+    assert ratios and [ratio for ratio in ratios if ratio not in read("docs/performance.md")] == []
 
 
 def build(root, *options):
