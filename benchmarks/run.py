@@ -7,16 +7,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib import metadata
 
 import torch
 from jobs import FIRST_CALL, SUITES
-from timing import hardware, median_seconds
+from timing import hardware, in_turns, median_seconds
 
 import kernfold as kf
 
 # A peer is timed with its default settings, which are less accurate; this only catches a wrong job.
 LARGEST_PEER_ERROR = 1e-2
+# In seconds. A shared CPU changes its speed within the time that a row of shorter calls takes.
+LONGEST_IN_TURNS = 0.2
 MODULES = {"pykeops": "pykeops.torch", "kernfold": "kernfold", "keops": "kernfold.keops.torch"}
 
 
@@ -36,15 +39,13 @@ def print_row(name, job, peer, *ours):
 
 def compare(job, device):
     inputs = job.inputs(device)
-
-    def measure(run):
-        seconds, results = median_seconds(lambda: run(*inputs), device)
-        return seconds, job.error(results, *inputs)
-
+    calls = [partial(run, *inputs) for run in (job.run_peer, job.kernfold, *[job.keops] * (job.peer == "pykeops"))]
     # pykeops reports each compilation on standard output.
     with contextlib.redirect_stdout(sys.stderr):
-        peer = measure(job.run_peer)
-    return print_row(job, job, peer, *map(measure, [job.kernfold, *[job.keops] * (job.peer == "pykeops")]))
+        times, results = zip(*(median_seconds(call, device) for call in calls), strict=True)
+    if device == "cpu" and max(times) < LONGEST_IN_TURNS:
+        times = in_turns([(call, device) for call in calls], rounds=9, at_least=0.2, least_runs=1)
+    return print_row(job, job, *zip(times, (job.error(each, *inputs) for each in results), strict=True))
 
 
 def time_first_call(library):
