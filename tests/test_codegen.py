@@ -129,6 +129,19 @@ def test_cuda_compiles_the_unshifted_log_sum_exp(dtype, launches):
     _compile_for_cuda(launch.problem, schedule, ARCHITECTURES[dtype == torch.float32 :: 2])
 
 
+@pytest.mark.parametrize(
+    ("architecture", "columns", "resident"),
+    [(90, 12, None), (90, 14, 3), (90, 32, 3), (90, 64, 2), (80, 16, None), (80, 32, 3)],
+)
+def test_a_product_with_enough_columns_is_planned_on_the_tensor_cores(architecture, columns, resident, launches):
+    x, y = clouds(5, 130, dtype=torch.float32)
+    (-lazy_sqdist(x, y) / 0.5).exp() @ torch.ones(130, columns)
+    (launch,) = launches
+    sizes = launch.problem, launch.extent._replace(rows=10**5, cols=10**5), Multiprocessors(132, architecture)
+    assert tensor_cores.obstacle(*sizes) == ("" if resident else "too little of the work is in matrix products")
+    assert not resident or tensor_cores.dense_plan(*sizes, False).schedule.cores.resident == resident
+
+
 @needs_nvrtc
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("name", ["sum", "softmax", "kmin in memory"])

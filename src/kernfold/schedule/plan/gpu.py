@@ -117,7 +117,7 @@ def gpu_schedules(body: Body) -> Iterator[Schedule]:
         yield schedule(4 * WARP, rows, largest_power_of_two(2000 // (work.code_size * rows), 8))
     else:
         if only_adds and most_rows >= 8 and loads <= 1:
-            # With several loops in one kernel, more resident threads measured faster than more registers.
+            # With a second loop in the kernel, more resident threads measured faster than more registers.
             light = schedule(*_LIGHT_SUM)
             prescaled = fitting_forms(body, light.tile)
             yield replace(light, prescaled=prescaled, branch_free=not prescaled)
